@@ -1,0 +1,31 @@
+"""A semiring on one dtype, as the plain data that back ends compile."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oddmul.expression import Program
+
+
+def sole_operation(program: Program) -> str | None:
+    """The name of the ufunc, if the program just applies one to its two inputs."""
+    inputs = {step.operands for step in program[:2] if step.operation == "input"}
+    return (
+        program[2].operation if len(program) == 3 and len(inputs) == 2 and set(program[2].operands) == {0, 1} else None
+    )
+
+
+class Algebra(NamedTuple):
+    """Its constants travel apart from it, as slots: `zero` first, then those of the two programs."""
+
+    operand: np.dtype
+    result: np.dtype
+    multiply: Program  # from two operands to a result
+    add: Program
+    infinity: int = 0  # the integer that stands for an infinite zero, at which arithmetic saturates; else 0
+
+    @property
+    def selection(self) -> str | None:
+        """The name of the addition, if it picks one of its terms: "minimum" or "maximum"."""
+        operation = sole_operation(self.add)
+        return operation if operation in ("minimum", "maximum") else None

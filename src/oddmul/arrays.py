@@ -1,0 +1,123 @@
+"""NumPy arrays and torch tensors, on their way in and out. Neither torch nor SciPy is imported here."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
+
+
+def is_tensor(x: object) -> bool:
+    return "torch" in sys.modules and type(x) is not np.ndarray and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def is_sparse(x: object) -> bool:
+    """Whether `x` is one of SciPy's sparse arrays."""
+    return type(x) is not np.ndarray and "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
+
+
+def require_cpu(device: Any, name: str) -> None:
+    if device.type != "cpu":
+        raise ValueError(f'{name} is on {device}, and oddmul runs on the CPU only; move it with .to("cpu")')
+
+
+def to_numpy(x: Any, name: str) -> np.ndarray:
+    """`x` as an array of real numbers, sharing its memory where it has some."""
+    if type(x) is not np.ndarray:
+        x = _from_tensor(x, name) if is_tensor(x) else _from_other(x, name)
+    if (x.dtype.kind not in "biuf" or x.itemsize > 8) and x.dtype != BFLOAT16:
+        raise TypeError(f"{name} has dtype {x.dtype}; pass booleans, integers or floats of up to 64 bits")
+    return x
+
+
+def _from_tensor(x: Any, name: str) -> np.ndarray:
+    torch = sys.modules["torch"]
+    require_cpu(x.device, name)
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a scipy.sparse array where bits are wanted")
+    if x.dtype == torch.bfloat16:
+        return x.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+    return x.numpy(force=True)
+
+
+def _from_other(x: Any, name: str) -> np.ndarray:
+    if is_sparse(x):
+        raise TypeError(f"{name} is sparse, and its absent entries could mean several things; pass a dense array")
+    if "numpy.ma" in sys.modules and np.ma.is_masked(x):
+        raise ValueError(f"{name} has masked entries; give them a value with .filled(value)")
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+
+
+def to_tensor(array: np.ndarray) -> Any:
+    return sys.modules["torch"].from_numpy(array)
+
+
+def to_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
+    """A NumPy dtype from one of NumPy's or torch's."""
+    try:
+        return np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    except TypeError:
+        raise TypeError(f"{name} is {dtype!r}; pass a dtype that NumPy has, such as np.int32") from None
+
+
+def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of `np.matmul`'s result for operands of these shapes."""
+    if not a or not b:
+        raise ValueError(f"a has shape {a} and b has shape {b}; a product needs vectors or matrices, not scalars")
+    if a[-1] != b[-2 if len(b) > 1 else 0]:
+        raise ValueError(f"a has shape {a} and b has shape {b}; the columns of a must match the rows of b")
+    batch = a[:-2]
+    if batch != b[:-2]:
+        try:
+            batch = np.broadcast_shapes(batch, b[:-2])
+        except ValueError:
+            raise ValueError(f"a has shape {a} and b has shape {b}; their batch dimensions must broadcast") from None
+    return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def require_writable(array: np.ndarray, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Check the memory of an `out` whose shape is `shape`."""
+    if shape != wanted:
+        raise ValueError(f"out has shape {shape}; the result needs {wanted}")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only; pass one that can be written to")
+    if not array.flags.forc:
+        reach = array.itemsize
+        for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
+            if stride < reach:
+                raise ValueError("out overlaps itself, as a broadcast view does; pass one with memory of its own")
+            reach += stride * (size - 1)
+
+
+def numeric_out(out: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """The array behind a user's `out`."""
+    if is_tensor(out):
+        if out.requires_grad or out.is_neg():
+            raise ValueError("out is a tensor that requires gradients or is a lazy view; pass a plain one")
+    elif not isinstance(out, np.ndarray):
+        raise TypeError(f"out is a {type(out).__name__}; pass a NumPy array or a tensor")
+    array = to_numpy(out, "out")
+    require_writable(array, array.shape, shape)
+    return array
+
+
+def result_buffer(out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
+    """Where a kernel may write: `out`, unless there is none or it overlaps an input."""
+    if out is None or any(np.may_share_memory(out, array) for array in inputs):
+        return np.empty(shape, dtype)
+    return out
+
+
+def deliver(result: np.ndarray, out: Any, array: np.ndarray | None, tensor: bool) -> Any:
+    """Hand `result` to the user: in their `out`, whose array is `array`, or as the kind they passed in."""
+    if array is None:
+        return to_tensor(result) if tensor else result if result.ndim else result[()]
+    if result is not array:
+        array[...] = result
+    if is_tensor(out):  # autograd must notice if it had saved the old contents
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    return out

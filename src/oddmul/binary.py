@@ -1,0 +1,87 @@
+"""Products that count bits: ±1, Hamming distance and Tanimoto similarity.
+
+Each takes `dtype=` for the result, refused if it cannot hold every possible value; `out=`, an array or tensor of any
+strides to write into; and `progress=True`, for a progress bar.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from oddmul import arrays, cpu
+from oddmul.bits import BitMatrix
+from oddmul.bits.matrix import as_bits
+from oddmul.cpu import counts
+from oddmul.packed import Packed
+
+__all__ = ["hamming", "matmul", "tanimoto"]
+
+
+def matmul(a: Any, b: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
+    """`a @ b` over ±1, as int32.
+
+    Each operand is a `BitMatrix`, where bit 1 is +1 and bit 0 is -1, or an array or tensor of ±1. Vectors act as
+    in `np.matmul`.
+    """
+    a, b = as_bits(a, "a", "units"), as_bits(b, "b", "units")
+    shape = arrays.product_shape(a.shape, b.shape)
+    return _count("signs", a, b, b._packed.T if b._ndim == 2 else b._packed, shape, dtype, out, progress)
+
+
+def hamming(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
+    """The number of bits in which each row of `x` differs from each row of `y`, as int32.
+
+    Each operand is a `BitMatrix`, or an array, tensor or sparse array of 0 and 1. A vector is one row, and its
+    axis is dropped from the result.
+    """
+    return _compare("hamming", x, y, dtype, out, progress)
+
+
+def tanimoto(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
+    """For each row of `x` and each of `y`, the bits set in both over the bits set in either, as float64.
+
+    Two empty rows give 0. The operands are as for `hamming`.
+    """
+    return _compare("tanimoto", x, y, dtype, out, progress)
+
+
+def _compare(metric: str, x: Any, y: Any, dtype: Any, out: Any, progress: bool) -> Any:
+    x, y = as_bits(x, "x"), as_bits(y, "y")
+    first, second = x.shape, y.shape
+    if not first or first[-1:] != second[-1:]:
+        raise ValueError(f"x has shape {first} and y has shape {second}; both must hold rows of the same length")
+    return _count(metric, x, y, y._packed, first[:-1] + second[:-1], dtype, out, progress)
+
+
+@lru_cache(maxsize=256)
+def _check_dtype(metric: str, dtype: np.dtype, bits: int) -> None:
+    is_float = dtype.kind == "f" and dtype.itemsize in (4, 8)
+    if not is_float and (metric == "tanimoto" or dtype.kind not in "iu"):
+        kinds = "float32 or float64" if metric == "tanimoto" else "an integer type, float32 or float64"
+        raise TypeError(f"the result's dtype is {dtype}; it must be {kinds}")
+    low, high = -bits if metric == "signs" else 0, 1 if metric == "tanimoto" else bits
+    largest = 2 ** (np.finfo(dtype).nmant + 1) if is_float else np.iinfo(dtype).max
+    if high > largest or (low < 0 and dtype.kind == "u"):
+        raise ValueError(
+            f"the result's dtype is {dtype}, which cannot hold every value from {low} to {high}; "
+            f"pass dtype=np.{'int32' if high < 2**31 else 'int64'}"
+        )
+
+
+def _count(
+    metric: str, x: BitMatrix, y: BitMatrix, rows: Packed, shape: tuple, dtype: Any, out: Any, progress: bool
+) -> Any:
+    """`rows` is the second operand, as one row for each column of the result."""
+    (m, k), n = x._packed.shape, rows.shape[0]
+    array = None if out is None else arrays.numeric_out(out, shape)
+    if dtype is None:
+        dtype = array.dtype if array is not None else np.float64 if metric == "tanimoto" else np.int32
+    dtype = arrays.to_dtype(dtype)
+    if array is not None and array.dtype != dtype:
+        raise TypeError(f"out has dtype {array.dtype}, but dtype is {dtype}; leave dtype out, or make them agree")
+    _check_dtype(metric, dtype, k)
+    result, tensor = arrays.result_buffer(array, shape, dtype, x._packed.words, rows.words), x._tensor or y._tensor
+    with cpu.running(progress, m * n * k, tensor):
+        counts.count(metric, x._packed, rows, result.reshape(m, n))
+    return arrays.deliver(result, out, array, tensor)

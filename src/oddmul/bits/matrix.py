@@ -1,0 +1,239 @@
+"""`BitMatrix`, and stacking."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from oddmul import arrays, cpu
+from oddmul.bits import indexing, reading
+from oddmul.cpu import packing
+from oddmul.packed import Packed
+
+_PICKLE_FORMAT = 1
+
+
+class BitMatrix:
+    """A matrix or vector of bits, packed eight to a byte.
+
+    `values` holds booleans, or 0 and 1: an array, a tensor or a SciPy sparse array. Any other value is refused.
+    """
+
+    __module__ = "oddmul"  # pickles name the public path
+    __slots__ = ("_ndim", "_packed", "_tensor")
+    __array_ufunc__ = None  # NumPy must not compute with bits in its own algebra
+    __array_priority__ = 100  # nor must SciPy
+
+    _packed: Packed
+    _ndim: int
+    _tensor: bool
+
+    def __init__(self, values: Any) -> None:
+        source = values.copy() if isinstance(values, BitMatrix) else as_bits(values, "values")
+        self._packed, self._ndim, self._tensor = source._packed, source._ndim, source._tensor
+
+    @staticmethod
+    def from_signs(x: Any) -> BitMatrix:
+        """Bit 1, read as +1, where `x >= 0` (which includes -0.0), and bit 0 elsewhere. NaN is refused."""
+        return _read(x, "x", "signs")
+
+    @staticmethod
+    def from_packed(data: Any, *, bitorder: str, nbits: int | None = None, offset: int | None = None) -> BitMatrix:
+        """Borrow rows of packed bytes or words, without copying or scanning them.
+
+        Args:
+            data: An integer array, tensor or memory map, or `bytes` for one vector.
+            bitorder: "big" if the first element is the high bit of its byte or word, "little" if it is the low bit.
+            nbits: The number of columns, if the rows end in padding. The padding may hold anything.
+            offset: Required for int8: 128 if the data is packed bytes minus 128, or 0 if it is the bytes themselves.
+        """
+        return wrap(*reading.read_packed(data, bitorder, nbits, offset), arrays.is_tensor(data))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._packed.shape[2 - self._ndim :]
+
+    @property
+    def ndim(self) -> int:
+        return self._ndim
+
+    @property
+    def nbytes(self) -> int:
+        return self._packed.words.nbytes
+
+    @property
+    def T(self) -> BitMatrix:
+        """The transpose, as a view."""
+        return wrap(self._packed.T, 2, self._tensor) if self._ndim == 2 else self
+
+    def count(self) -> int:
+        """The number of ones."""
+        return packing.count_ones(self._packed)
+
+    def copy(self) -> BitMatrix:
+        """A copy in memory of its own, packed by rows."""
+        return wrap(packing.copy(Packed.empty(*self._packed.shape), self._packed), self._ndim, self._tensor)
+
+    def to_dense(self) -> Any:
+        """Zeros and ones as uint8: a tensor if this matrix came from one, or else an array."""
+        with cpu.running(tensors=self._tensor):
+            return self._outward(np.asarray(self))
+
+    def to_packed(self, *, bitorder: str) -> Any:
+        """A new uint8 array, or tensor, of the rows, as `np.packbits` would give with this `bitorder`."""
+        result = Packed.empty(*self._packed.shape)._replace(big=reading.is_big(bitorder))
+        words = packing.copy(result, self._packed).words
+        return self._outward(words if self._ndim == 2 else words[0])
+
+    def to(self, device: Any) -> BitMatrix:
+        """This matrix on a device, which must be the CPU. After a `torch.device`, its results are tensors."""
+        if isinstance(device, str) and device == "cpu":
+            return self
+        arrays.require_cpu(importlib.import_module("torch").device(device), "device")
+        return wrap(self._packed, self._ndim, True)
+
+    def _outward(self, array: np.ndarray) -> Any:
+        return arrays.to_tensor(array) if self._tensor else array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a BitMatrix is packed, so it cannot become an array without a copy")
+        return packing.unpack(self._packed).reshape(self.shape).astype(dtype or np.uint8, copy=False)
+
+    def __array_function__(self, function: Any, types: Any, operands: tuple, options: dict) -> Any:
+        if function in (np.dot, np.vdot, np.inner, np.tensordot, np.einsum) or function.__module__ == "numpy.linalg":
+            self.__matmul__(None)
+        return function(*map(_unpacked, operands), **{name: _unpacked(x) for name, x in options.items()})
+
+    def __len__(self) -> int:
+        if not self._ndim:
+            raise TypeError("a single bit has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self).tolist()) if self._ndim == 1 else (self[i] for i in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        """As in NumPy. A single element is an `int`, and a slice of rows borrows this matrix's memory."""
+        chosen = indexing.select(self._packed, self._ndim, key)
+        return chosen if isinstance(chosen, int) else wrap(*chosen, self._tensor)
+
+    def _combine(self, operation: str, *others: Any) -> BitMatrix:
+        operands = [self, *(as_bits(other, "the other operand") for other in others)]
+        if operands[-1].shape != self.shape:
+            raise ValueError(f"the operands have shapes {self.shape} and {operands[-1].shape}; they must be equal")
+        result = packing.combine(operation, self._packed.empty_like(), *(x._packed for x in operands))
+        return wrap(result, self._ndim, any(x._tensor for x in operands))
+
+    def __and__(self, other: Any) -> BitMatrix:
+        return self._combine("and", other)
+
+    def __or__(self, other: Any) -> BitMatrix:
+        return self._combine("or", other)
+
+    def __xor__(self, other: Any) -> BitMatrix:
+        return self._combine("xor", other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> BitMatrix:
+        return self._combine("not")
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the shapes and all the bits are equal. For each bit, use `~(a ^ b)`."""
+        if not (isinstance(other, BitMatrix) or hasattr(other, "shape") or isinstance(other, list | tuple | int)):
+            return NotImplemented
+        other = as_bits(other, "the other operand")
+        if self._ndim and not other._ndim:
+            raise TypeError("== compares whole matrices; for `m == 1` write m, and for `m == 0` write ~m")
+        return self.shape == other.shape and not (self ^ other).count()
+
+    def __int__(self) -> int:
+        if self._ndim:
+            raise TypeError(f"a BitMatrix of shape {self.shape} is not a single bit; index it first")
+        return self.count()
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a BitMatrix is neither true nor false; test m.count(), or int(m) for a single bit")
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "bits can be multiplied in three algebras; choose om.boolean.matmul (OR of ANDs), "
+            "om.gf2.matmul (XOR of ANDs) or om.binary.matmul (sums of ±1)"
+        )
+
+    __rmatmul__ = __matmul__
+
+    def __repr__(self) -> str:
+        if not 0 < np.prod(self.shape) <= 400:
+            return f"BitMatrix(shape={self.shape})"
+        return f"BitMatrix({np.array2string(np.asarray(self), separator=', ', prefix='BitMatrix(')})"
+
+    def __getstate__(self) -> tuple:
+        lines = self._packed.T if self._packed.transposed else self._packed
+        words = packing.copy(lines.empty_like(), lines).words
+        return _PICKLE_FORMAT, words, lines.bits, self._packed.transposed, self._ndim, self._tensor
+
+    def __setstate__(self, state: tuple) -> None:
+        if state[0] != _PICKLE_FORMAT:
+            raise ValueError(f"this BitMatrix was pickled in format {state[0]}; a newer oddmul is needed to read it")
+        _, words, bits, transposed, self._ndim, self._tensor = state
+        self._packed = reading.read_packed(words, "little", bits, None)[0]._replace(transposed=transposed)
+
+
+def _unpacked(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(_unpacked, x))
+    return np.asarray(x) if isinstance(x, BitMatrix) else x
+
+
+def wrap(packed: Packed, ndim: int, tensor: bool) -> BitMatrix:
+    matrix = object.__new__(BitMatrix)
+    matrix._packed, matrix._ndim, matrix._tensor = packed, ndim, tensor
+    return matrix
+
+
+def _read(values: Any, name: str, rule: str) -> BitMatrix:
+    tensor = arrays.is_tensor(values)
+    with cpu.running(tensors=tensor):
+        return wrap(*reading.read_values(values, name, rule), tensor)
+
+
+def as_bits(x: Any, name: str, rule: str = "bits") -> BitMatrix:
+    """A `BitMatrix` as it is, and anything else as one value an element."""
+    return x if isinstance(x, BitMatrix) else _read(x, name, rule)
+
+
+def _stack(matrices: Iterable[Any], sideways: bool) -> BitMatrix:
+    parts = [as_bits(x, f"matrices[{i}]") for i, x in enumerate(matrices)]
+    if not parts:
+        raise ValueError("matrices is empty; pass at least one")
+    blocks = [part._packed.T if sideways else part._packed for part in parts]
+    for part, block in zip(parts, blocks):
+        if block.shape[1] != blocks[0].shape[1] or (sideways and (part.ndim == 2) != (parts[0].ndim == 2)):
+            raise ValueError(
+                f"matrices have shapes {parts[0].shape} and {part.shape}; "
+                f"they must agree in their {'rows' if sideways else 'columns'}"
+            )
+    edges = [0, *itertools.accumulate(block.shape[0] for block in blocks)]
+    shape = edges[-1], blocks[0].shape[1]
+    lengthwise = blocks[0].transposed and not any(edge % 8 for edge in edges[:-1])  # whole bytes need no turning
+    result = Packed.empty(*shape[::-1]).T if lengthwise else Packed.empty(*shape)
+    for block, start, stop in zip(blocks, edges, edges[1:]):
+        packing.copy(result.rows(start, stop), block)
+    ndim = max(1, parts[0].ndim) if sideways else 2
+    return wrap(result.T if sideways else result, ndim, any(part._tensor for part in parts))
+
+
+def vstack(matrices: Iterable[Any]) -> BitMatrix:
+    """Join matrices, or vectors taken as rows, one below another."""
+    return _stack(matrices, sideways=False)
+
+
+def hstack(matrices: Iterable[Any]) -> BitMatrix:
+    """Join matrices side by side, or vectors end to end."""
+    return _stack(matrices, sideways=True)

@@ -1,0 +1,119 @@
+"""From what users hold (values, signs, sparse arrays, packed buffers) to `Packed`, or a clear refusal.
+
+Each reader also gives the number of dimensions. A vector is held as one row, and a scalar as one bit.
+"""
+
+import operator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from oddmul import arrays
+from oddmul.cpu import packing
+from oddmul.packed import Packed
+
+_ADVICE = {
+    "bits": "only 0 and 1 are bits. Pass `x % 2` or `x != 0` for counts, BitMatrix.from_signs(x) for signs, "
+    "or BitMatrix.from_packed(x, bitorder=...) for packed bytes",
+    "units": "only -1 and +1 are allowed here. Pass BitMatrix.from_signs(x) for the signs of numbers, BitMatrix(x) for "
+    "0 and 1 standing for -1 and +1, or BitMatrix.from_packed(x, bitorder=...) for packed bytes",
+    "signs": "NaN has no sign. Replace it first, with np.nan_to_num for example",
+}
+
+
+def _refuse(name: str, value: Any, place: Any, rule: str) -> NoReturn:
+    raise ValueError(f"{name} holds {value} at {tuple(map(int, place))}; {_ADVICE[rule]}")
+
+
+def _as_matrix(array: np.ndarray, name: str) -> np.ndarray:
+    if array.ndim > 2:
+        raise ValueError(f"{name} has shape {array.shape}; bits come as a matrix or a vector, so reshape it")
+    return array if array.ndim == 2 else array.reshape(1, array.size)
+
+
+def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
+    """One value an element. The rule is one of `packing.pack`'s."""
+    if rule == "bits" and arrays.is_sparse(values):
+        return _read_sparse(values, name), values.ndim
+    array = arrays.to_numpy(values, name)
+    if rule != "bits" and array.dtype.kind == "b":
+        raise TypeError(
+            f"{name} holds booleans, which have no sign; pass BitMatrix({name}) for True as +1, False as -1"
+        )
+    packed = packing.pack(_as_matrix(array, name), rule)
+    if packed is not None:
+        return packed, array.ndim
+    matrix = _as_matrix(array, name)
+    step = max(1, 2**20 // matrix.shape[1])
+    for start in range(0, len(matrix), step):  # look for the culprit a piece at a time
+        piece = matrix[start : start + step]
+        if piece.dtype == arrays.BFLOAT16:
+            piece = (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        bad = np.isnan(piece) if rule == "signs" else (piece != 1) & (piece != (0 if rule == "bits" else -1))
+        if bad.any():
+            i, j = np.unravel_index(bad.argmax(), bad.shape)
+            _refuse(name, piece[i, j], (start + i, j)[2 - array.ndim :], rule)
+    raise ValueError(f"{name} changed while it was being read")
+
+
+def _read_sparse(sparse: Any, name: str) -> Packed:
+    if sparse.ndim > 2:
+        raise ValueError(f"{name} has shape {sparse.shape}; bits come as a matrix or a vector, so reshape it")
+    if sparse.format == "csc":
+        rows, transposed = sparse.T, True
+    else:
+        rows, transposed = (sparse if sparse.ndim == 2 else sparse.reshape(1, sparse.shape[0])).tocsr(), False
+    values = arrays.to_numpy(rows.data, name)
+    if values.dtype.kind != "b":
+        if not rows.has_canonical_format:  # repeated entries add up, as in toarray()
+            rows = rows.copy()
+            rows.sum_duplicates()
+        values = rows.data[: rows.nnz]
+        if (bad := (values != 0) & (values != 1)).any():
+            entry = bad.argmax()
+            place = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
+            _refuse(name, values[entry], place[:: -1 if transposed else 1][2 - sparse.ndim :], "bits")
+    packed = packing.pack_sparse(rows.indptr, rows.indices, values.astype(bool, copy=False), rows.shape[1])
+    if packed is None or packed.shape != rows.shape:
+        raise ValueError(f"{name} has indices outside its shape {sparse.shape}; see its check_format()")
+    return packed.T if transposed else packed
+
+
+def is_big(bitorder: str) -> bool:
+    if not isinstance(bitorder, str) or bitorder not in ("big", "little"):
+        raise ValueError(
+            f'bitorder is {bitorder!r}; pass "big" if the first element is the high bit (np.packbits, '
+            'sentence-transformers) or "little" if it is the low bit (FAISS, RDKit, Stim, M4RI, Larq)'
+        )
+    return bitorder == "big"
+
+
+def read_packed(data: Any, bitorder: str, nbits: int | None, offset: int | None) -> tuple[Packed, int]:
+    big = is_big(bitorder)
+    if isinstance(data, list | tuple):
+        raise TypeError("data is a list, which does not say how wide its words are; pass np.array(data, np.uint8)")
+    array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else arrays.to_numpy(data, "data")
+    if array.dtype.kind not in "iu":
+        raise TypeError(
+            f"data has dtype {array.dtype}; packed bits are integers. For one value an element, use BitMatrix(data)"
+        )
+    if array.ndim == 0:
+        raise ValueError("data is a scalar; pass a vector or a matrix of packed words")
+    if array.dtype == np.int8 and offset not in (0, 128):
+        raise ValueError(
+            f"data is int8 and offset is {offset!r}. Pass offset=128 if it holds packed bytes minus 128, as "
+            "sentence-transformers' `binary` does, or offset=0 if it holds the bytes themselves"
+        )
+    if array.dtype != np.int8 and offset not in (None, 0):
+        raise ValueError(f"offset is {offset!r}, but data has dtype {array.dtype}; only int8 data has an offset")
+    words = _as_matrix(array, "data").view(f"{array.dtype.byteorder}u{array.itemsize}")
+    size = 8 * words.itemsize
+    try:
+        bits = size * words.shape[1] if nbits is None else operator.index(nbits)
+    except TypeError:
+        raise TypeError(f"nbits is {nbits!r}; pass a whole number") from None
+    if not 0 <= bits <= size * words.shape[1]:
+        raise ValueError(
+            f"nbits is {bits}, but a row of data holds {size * words.shape[1]} bits; pass no more than that"
+        )
+    return Packed(words[:, : -(-bits // size)], bits, False, big, offset == 128), array.ndim

@@ -1,0 +1,347 @@
+"""Products that count bits: Hamming distance, and the ±1 product and Tanimoto similarity that follow from it.
+
+Cut two rows into small groups of bits. In each group, the distance d has the parity of the two sides' own
+weights, so d + parity(x) - parity(y) is even. Tiles add up half of that, a smaller number that is cheaper to
+count, and the parities are put right once a row:
+
+- With a vector popcount, the groups are pairs, the half is one bit, and one count serves two words.
+- Otherwise they are nibbles and the half is at most 2. One byte shuffle looks it up for two rows at once.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from oddmul.cpu import nest, stream
+from oddmul.cpu import target as targets
+from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
+from oddmul.cpu.nest import Geometry, Span, Totals
+from oddmul.cpu.packing import by_rows
+from oddmul.cpu.staging import (
+    BYTE,
+    LINE,
+    WORD,
+    Pointer,
+    Value,
+    Variable,
+    blocks,
+    branches,
+    ceiling,
+    chunks,
+    constant,
+    greatest,
+    least,
+    loop,
+    scratch,
+    target,
+    when,
+)
+from oddmul.cpu.stream import State
+from oddmul.cpu.target import Target
+from oddmul.cpu.vector import SEGMENT, fold_lanes, load_transposed, lookup, majority, popcount, split, tree
+from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, Matrix, bit_layout, first_bits, layout
+from oddmul.packed import Packed
+
+_FETCHED = 2 * BIT_ROWS  # rows fetched at a time
+
+
+class Recipe(NamedTuple):
+    metric: str  # "hamming", "signs" or "tanimoto"
+    x: BitLayout
+    y: BitLayout
+    out: Layout
+    length: int  # the class of K: 0 below 2^16, 1 below 2^22, and 2 beyond
+
+
+def _score(recipe: Recipe, distance: Value, weights: Value | None, bits: Value) -> Value:
+    """From the distance, and for Tanimoto the sum of both rows' weights, to the result."""
+    dtype = recipe.out.dtype.newbyteorder("=")
+    if weights is not None:
+        exact = dtype if recipe.length < 2 else np.dtype("float64")
+        return ((weights - distance).astype(exact) / greatest(weights + distance, 1).astype(exact)).astype(dtype)
+    return (distance if recipe.metric == "hamming" else bits.astype(distance.dtype) - 2 * distance).astype(dtype)
+
+
+def _operands(arguments: Arguments, recipe: Recipe) -> tuple[Bits, Bits, Matrix, Value]:
+    x, y, out = (arguments.matrix(form) for form in (recipe.x.words, recipe.y.words, recipe.out))
+    (bits,) = arguments.integers(1)
+    return Bits(recipe.x, x, out.rows, bits), Bits(recipe.y, y, out.columns, bits), out, bits
+
+
+class _Counts(nest.Scheme):
+    """What both ways of counting share: fetching rows, their parities and weights, and the results."""
+
+    def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
+        self.x, self.y, self.out, self.depth = _operands(arguments, recipe)
+        self.rows, self.columns, self.shape, self.recipe = self.out.rows, self.out.columns, geometry, recipe
+        self.size, self.pitch = target().vector_bytes, geometry.depth // 8 + LINE
+        self.fetched = scratch(BYTE, _FETCHED * self.pitch)
+        self.number = np.dtype("int32" if recipe.length < 2 else "int64")
+        narrow = recipe.length == 0 and target().popcount_bytes <= 2
+        self.totals = Totals(np.dtype("int16") if narrow else self.number, geometry.rows, geometry.columns)
+        kinds = 2 if recipe.metric == "tanimoto" else 1  # parities, then weights
+        self.row_terms = [scratch(self.number, geometry.rows + geometry.strip) for _ in range(kinds)]
+        self.column_terms = [scratch(self.number, geometry.columns + self.size) for _ in range(kinds)]
+
+    def parities(self, words: Value) -> Value:
+        raise NotImplementedError
+
+    def arrange_right(self, rows: Pointer, column: Value, k: Span) -> None:
+        raise NotImplementedError
+
+    def arrange_left(self, rows: Pointer, count: Value, k: Span) -> None:
+        raise NotImplementedError
+
+    def _add_terms(self, rows: Pointer, count: Value, k: Span, terms: list[Pointer], first: Value) -> None:
+        lanes = self.size // 8
+        for i in loop(0, count):
+            sums = Variable([constant(0, WORD, lanes) for _ in terms])
+            for byte in loop(0, ceiling(k.size, 8), self.size):
+                words = (rows + (i * self.pitch + byte)).view(WORD).load(lanes)
+                sums.value = [total + popcount(x) for total, x in zip(sums.value, (self.parities(words), words))]
+            for term, total in zip(terms, sums.value):
+                before = term[first + i] * (k.start > 0).astype(self.number)
+                term[first + i] = before + fold_lanes(Value.__add__, total).astype(self.number)
+
+    def pack_right(self, k: Span, columns: Span) -> None:
+        self.first_column = columns.start
+        for j, count in blocks(0, columns.size, _FETCHED):
+            fetch_bits(self.y, columns.start + j, k.start, count, k.size, self.fetched, self.pitch)
+            self._add_terms(self.fetched, count, k, self.column_terms, j)
+            for column in loop(0, count, self.shape.tile_columns):
+                self.arrange_right(self.fetched + column * self.pitch, j + column, k)
+
+    def pack_left(self, rows: Span, strip: Span, k: Span, slot: Value) -> None:
+        i, self.first_row = strip.start - rows.start, strip.start
+        together = _FETCHED if self.recipe.x.transposed else self.shape.strip
+        with when(i % together == 0):
+            fetch_bits(self.x, strip.start, k.start, least(rows.size - i, together), k.size, self.fetched, self.pitch)
+        start = self.fetched + i % together * self.pitch
+        self._add_terms(start, strip.size, k, self.row_terms, slot)
+        self.arrange_left(start, strip.size, k)
+
+    def add_to_totals(self, row: Value, column: Value, halves: Value, first: bool) -> None:
+        at = self.totals.at(row, column)
+        for part in split(halves, target().lanes(at.dtype.itemsize)):
+            at.store(part.astype(at.dtype) if first else at.load(len(part)) + part.astype(at.dtype))
+            at += len(part)
+
+    def finish(self, strip: Span, columns: Span, slot: Value) -> None:
+        lanes = target().lanes(self.number.itemsize)
+        for i in loop(0, strip.size):
+            own = [terms[slot + i] for terms in self.row_terms]
+            for j, count in chunks(0, columns.size, lanes):
+                other = [(terms + j).load(lanes) for terms in self.column_terms]
+                distance = 2 * self.totals.at(slot + i, j).load(lanes).astype(self.number) + (other[0] - own[0])
+                score = _score(self.recipe, distance, other[1] + own[1] if own[1:] else None, self.depth)
+                self.out.store(strip.start + i, columns.start + j, score, count)
+
+
+class _Pairs(_Counts):
+    """A 64-bit word is two lanes (or four), and bits at one place in neighbouring lanes are a pair.
+
+    The half is the majority of (x0 ^ y0, x0 ^ x1, ~(y0 ^ y1)), so rows are packed as (x0, x0 ^ x1).
+    """
+
+    @staticmethod
+    def geometry(target: Target, recipe: Recipe) -> Geometry:
+        columns, depth = 4 * target.lanes(target.popcount_bytes), 2048
+        return Geometry(4, columns, 8, 512, target.cache_bytes * 2 // depth, depth, target.vector_bytes * 15e9, 300)
+
+    def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
+        super().__init__(arguments, geometry, recipe)
+        self.lane = np.dtype(f"u{target().popcount_bytes}")
+        self.lane_bits, self.lanes = 8 * self.lane.itemsize, target().lanes(self.lane.itemsize)
+        self.right = scratch(self.lane, geometry.columns * geometry.depth // self.lane_bits)
+
+    def parities(self, words: Value) -> Value:
+        pairs = words.view(f"u{2 * self.lane.itemsize}")
+        return ((pairs ^ (pairs << self.lane_bits)) >> self.lane_bits).view(WORD)
+
+    def _panel(self, column: Value, k: Span) -> Pointer:
+        return self.right + column * (ceiling(k.size, 8 * SEGMENT) * (SEGMENT // self.lane.itemsize))
+
+    def arrange_right(self, rows: Pointer, column: Value, k: Span) -> None:
+        width, panel = self.shape.tile_columns, self._panel(column, k)
+        for j in loop(0, width, self.lanes):
+            for step in loop(0, ceiling(k.size, self.lane_bits), SEGMENT // self.lane.itemsize):
+                start, pitch = (rows + j * self.pitch).view(self.lane) + step, self.pitch // self.lane.itemsize
+                vectors = load_transposed(lambda r: start + r * pitch, self.lanes)  # noqa: B023
+                for i, vector in enumerate(vectors):
+                    (panel + ((step + i) * width + j)).store(~(vector ^ vectors[i - 1]) if i % 2 else vector)
+
+    def arrange_left(self, rows: Pointer, count: Value, k: Span) -> None:
+        self.left, pair = rows, np.dtype(f"u{2 * self.lane.itemsize}")
+        for i in loop(0, count):
+            for byte in loop(0, ceiling(k.size, 8), self.size):
+                at = (rows + (i * self.pitch + byte)).view(pair)
+                pairs = at.load(self.lanes // 2)
+                at.store(pairs ^ (pairs << self.lane_bits))
+
+    def multiply(self, row: Value, column: Value, k: Span, slot: Value) -> None:
+        height, width, lanes, panel = self.shape.tile_rows, self.shape.tile_columns, self.lanes, self._panel(column, k)
+        left = [(self.left + (row + r) * self.pitch).view(self.lane) for r in range(height)]
+        tile = Variable([[constant(0, self.lane, lanes)] * (width // lanes)] * height)
+        for step in loop(0, ceiling(k.size, self.lane_bits), 2):
+            ys = [[(panel + ((step + i) * width + j)).load(lanes) for i in (0, 1)] for j in range(0, width, lanes)]
+            xs = [[at[step + i].splat(lanes) for i in (0, 1)] for at in left]
+            tile.value = [
+                [total + popcount(majority(x[0] ^ y[0], x[1], y[1])) for total, y in zip(totals, ys)]
+                for totals, x in zip(tile.value, xs)
+            ]
+        for first in branches(k.start == 0):
+            for r, totals in enumerate(tile.value):
+                for v, total in enumerate(totals):
+                    self.add_to_totals(slot + row + r, column + v * lanes, total, first)
+
+
+@cache
+def _tables() -> np.ndarray:
+    """Entry y of table x holds the half for (low nibble of x, y) and, four bits up, for (high nibble of x, y)."""
+    x, y = np.ogrid[:16, :16]
+    half = (np.bitwise_count(x ^ y) + np.bitwise_count(x) % 2 - np.bitwise_count(y) % 2) // 2
+    return (half[None, :, :] + 16 * half[:, None, :]).astype(np.uint8)
+
+
+class _Lookups(_Counts):
+    """The right operand is packed as planes of nibbles, and each two rows of the left as offsets of tables."""
+
+    RUN = 7  # halves that a nibble can add up
+    BATCH = 18 * RUN  # and a byte
+
+    @staticmethod
+    def geometry(target: Target, recipe: Recipe) -> Geometry:
+        vectors, depth = 2 if target.registers < 32 else 4, 1024
+        columns = target.cache_bytes * 2 // depth
+        return Geometry(8, vectors * target.vector_bytes, 16, 1024, columns, depth, target.vector_bytes * 25e9, 300)
+
+    def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
+        self.tables = arguments.pointer(BYTE)
+        super().__init__(arguments, geometry, recipe)
+        self.room = geometry.depth // 4 + 2 * self.size
+        self.left = scratch("uint16", geometry.strip // 2 * self.room)
+        self.right = scratch(BYTE, geometry.columns * self.room)
+
+    def parities(self, words: Value) -> Value:
+        words ^= words >> 1
+        return (words ^ (words >> 2)) & 0x1111111111111111
+
+    def _panel(self, column: Value, k: Span) -> Pointer:
+        return self.right + column * (ceiling(k.size, 8 * SEGMENT) * 2 * SEGMENT + self.RUN)
+
+    def arrange_right(self, rows: Pointer, column: Value, k: Span) -> None:
+        width, panel = self.shape.tile_columns, self._panel(column, k)
+        for j in loop(0, width, self.size):
+            start = panel + j
+
+            def put(step: Value, vector: Value, start: Pointer = start) -> None:
+                (start + step * width).store(vector)
+
+            nibble_planes(rows + j * self.pitch, self.pitch, ceiling(k.size, 8), put, split=True)
+            for step in range(self.RUN):
+                put(ceiling(k.size, 4) + step, constant(0, BYTE, self.size))
+
+    def arrange_left(self, rows: Pointer, count: Value, k: Span) -> None:
+        lanes = self.size // 4
+        for pair in loop(0, ceiling(count, self.shape.tile_rows) * (self.shape.tile_rows // 2)):
+            offsets = self.left + pair * self.room
+            for byte in loop(0, ceiling(k.size, 8), lanes):
+                x, y = ((rows + ((2 * pair + r) * self.pitch + byte)).load(lanes).astype("uint32") for r in (0, 1))
+                low, high = (x & 15) | ((y & 15) << 4), (x >> 4) | (y & 0xF0)
+                (offsets + 2 * byte).store(((low << 4) | (high << 20)).view("uint16"))
+            (offsets + ceiling(k.size, 4)).store(constant(0, "uint16", 8))
+
+    def multiply(self, row: Value, column: Value, k: Span, slot: Value) -> None:
+        width, size, panel = self.shape.tile_columns, self.size, self._panel(column, k)
+        offsets = [self.left + ((row >> 1) + pair) * self.room for pair in range(self.shape.tile_rows // 2)]
+        cells = [(pair, j) for pair in range(len(offsets)) for j in range(0, width, size)]
+        for batch, steps in blocks(0, ceiling(k.size, 4), self.BATCH):
+            # Bytes gather each run twice, as it is and shifted down a nibble, which keeps the two rows separable.
+            sums = Variable([[constant(0, BYTE, size)] * 2] * len(cells))
+            for run in loop(batch, batch + steps, self.RUN):
+                runs = [constant(0, BYTE, size)] * len(cells)
+                for step in (run + i for i in range(self.RUN)):
+                    planes = {j: (panel + (step * width + j)).load(size) for j in range(0, width, size)}
+                    tables = [(self.tables + at[step]).load(SEGMENT) for at in offsets]
+                    runs = [total + lookup(tables[pair], planes[j]) for total, (pair, j) in zip(runs, cells)]
+                sums.value = [
+                    [plain + total, shifted + (total.view("uint16") >> 4).view(BYTE)]
+                    for (plain, shifted), total in zip(sums.value, runs)
+                ]
+            for first in branches((k.start == 0) & (batch == 0)):
+                for (pair, j), both in zip(cells, sums.value):
+                    for r, halves in enumerate(self._separate(*both)):
+                        self.add_to_totals(slot + row + 2 * pair + r, column + j, halves, first)
+
+    @staticmethod
+    def _separate(plain: Value, shifted: Value) -> tuple[Value, Value]:
+        """For the four sums in a 16-bit lane, `plain` is (a + 16 b, c + 16 d) and `shifted` is (b + 16 c, d)."""
+        # Only the low nibbles of b and c matter in those products, and the low nibbles are already right.
+        high = shifted - ((plain.view("uint16") >> 4) & 0x00F0).view(BYTE)
+        return plain - (shifted << 4), high
+
+
+class _Dots(stream.Dots):
+    """Distances from a few rows, taken in the long operand's own bit order."""
+
+    group = 8
+
+    def __init__(self, arguments: Arguments, recipe: tuple[Recipe, int]) -> None:
+        self.recipe, self.size = recipe
+        self.x, self.y, self.out, self.depth = _operands(arguments, self.recipe)
+        self.rows, self.columns, self.step = self.out.rows, self.out.columns, 8 * self.size
+        # Tanimoto also needs the size of the union, which shares the distance's lane where both fit.
+        self.kinds = 1 + (self.recipe.metric == "tanimoto" and self.recipe.length == 2)
+
+    def start(self) -> State:
+        return [constant(0, WORD, self.size // 8)] * self.kinds
+
+    def advance(self, states: list[State], row: Value, columns: list[Value], k: Value, count: Value | None) -> list:
+        query = self.y.reorder(self.x.load(row, k, self.size, count))
+        mask = query.filled(255) if count is None else self.y.reorder(first_bits(count, self.size))
+        result = []
+        for state, column in zip(states, columns):
+            other = self.y.load_stored(column, k, self.size, count) & mask
+            counts = [popcount((query ^ other).view(WORD))]
+            if self.recipe.metric == "tanimoto":
+                counts.append(popcount((query | other).view(WORD)))
+            if len(counts) > self.kinds:
+                counts = [tree(lambda low, high: low | (high << 32), counts)]
+            result.append(self.merge(state, counts))
+        return result
+
+    def merge(self, first: State, second: State) -> State:
+        return [x + y for x, y in zip(first, second)]
+
+    def finish(self, state: State, row: Value, column: Value, count: Value | None) -> None:
+        number = "int32" if self.recipe.length < 2 else "int64"
+        distance, weights = state[0].astype(number), None
+        if self.recipe.metric == "tanimoto":
+            weights = 2 * (state[1] if self.kinds == 2 else state[0] >> 32).astype(number) - distance
+        self.out.store(row, column, _score(self.recipe, distance, weights, self.depth), count)
+
+
+_FEW = 4  # rows, up to which streaming beats packing
+
+
+def count(metric: str, x: Packed, y: Packed, out: np.ndarray) -> None:
+    """`out[i, j] = metric(x[i], y[j])`."""
+    (m, k), n, machine = x.shape, out.shape[1], targets.current()
+    if not (m and n and k):
+        out[...] = 0
+        return
+    # Vectors run along the rows of the result, so they should be long, and if possible dense.
+    if n < m if min(m, n) <= machine.vector_bytes // 2 else layout(out).columns_dense:
+        x, y, out, m, n = y, x, out.T, n, m
+    length = (k >= 1 << 16) + (k >= 1 << 22)
+    if m <= _FEW and not y.transposed:
+        x, size = by_rows(x), min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
+        recipe = Recipe(metric, bit_layout(x), bit_layout(y), layout(out), length)
+        stream.multiply(_Dots, (recipe, size), (x.words, y.words, out), (k,), (m, n, k), k // 8)
+        return
+    recipe = Recipe(metric, bit_layout(x), bit_layout(y), layout(out), length)
+    if machine.popcount_bytes:
+        nest.multiply(_Pairs, recipe, (x.words, y.words, out), (k,), (m, n, k))
+    else:
+        nest.multiply(_Lookups, recipe, (_tables(), x.words, y.words, out), (k,), (m, n, k))

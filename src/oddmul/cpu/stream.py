@@ -1,0 +1,86 @@
+"""The streaming loop for thin products: a few rows against many, with the vector lanes running along K.
+
+The long operand is read where it lies, several rows at once, so nothing is packed and memory sets the pace.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oddmul.cpu import threads
+from oddmul.cpu.compile import kernel
+from oddmul.cpu.staging import Index, Value, Variable, branches, ceiling, chunks, least, loop
+from oddmul.cpu.vector import fold_each
+from oddmul.cpu.views import Arguments
+
+BYTES_A_SECOND = 10e9
+State = list[Value]
+
+
+class Dots(ABC):
+    """How one kind of product reads, folds and writes. The constructor takes its arrays from the arguments."""
+
+    rows: Value  # the few
+    columns: Value  # the many
+    depth: Value
+    members: Index = 1
+    group: int  # columns taken together
+    step: int  # how much of K one vector holds
+
+    @abstractmethod
+    def __init__(self, arguments: Arguments, recipe: Any) -> None: ...
+
+    def choose(self, member: Value) -> None:  # noqa: B027
+        """Turn to one product of the batch."""
+
+    @abstractmethod
+    def start(self) -> State: ...
+
+    @abstractmethod
+    def advance(self, states: list[State], row: Value, columns: list[Value], k: Value, count: Value | None) -> list:
+        """Fold one vector of K, or its first `count` terms, into the state of each column."""
+
+    @abstractmethod
+    def merge(self, first: State, second: State) -> State: ...
+
+    @abstractmethod
+    def finish(self, state: State, row: Value, column: Value, count: Value | None) -> None:
+        """Write the results of a group, or its first `count`, from a state with one lane for each."""
+
+
+def _stream(kind: type[Dots], recipe: Any) -> None:
+    arguments = Arguments()
+    dots = kind(arguments, recipe)
+    groups = ceiling(dots.columns, dots.group)
+    first, stop = arguments.span(*arguments.integers(1), groups * dots.members)
+    for member in loop(first // groups, ceiling(stop, groups)):
+        dots.choose(member)
+        begin = member * groups
+        for group in loop(first - least(first, begin), least(stop - begin, groups)):
+            column = group * dots.group
+            columns = [least(column + each, dots.columns - 1) for each in range(dots.group)]
+            for row in loop(0, dots.rows):
+                states = Variable([dots.start() for _ in columns])
+                for k, count in chunks(0, dots.depth, dots.step):
+                    states.value = dots.advance(states.value, row, columns, k, count)
+                state = fold_each(dots.merge, states.value)
+                for whole in branches(dots.columns - column >= dots.group, likely=True):
+                    dots.finish(state, row, column, None if whole else dots.columns - column)
+
+
+def multiply(
+    kind: type[Dots],
+    recipe: Any,
+    arrays: Sequence[np.ndarray],
+    integers: Sequence[int],
+    shape: tuple[int, int, int],
+    row_bytes: int,
+    members: int = 1,
+) -> None:
+    """Run a product of `shape` (few, many, k), none of them 0."""
+    few, many, k = shape
+    seconds = members * few * many * (row_bytes + 16) / BYTES_A_SECOND
+    per_task, tasks = threads.share(members * ceiling(many, kind.group), seconds)
+    threads.run(kernel(_stream, kind, recipe), arrays, (*integers, per_task), tasks, seconds, members * few * many * k)

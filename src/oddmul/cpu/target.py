@@ -1,0 +1,119 @@
+"""Everything that oddmul knows about processors. No other file asks about the machine."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    """The shape of the kernels to write, and the processor to compile them for.
+
+    The two are separate so that any shape runs, and is tested, on any processor: an operation
+    whose instruction is missing from `features` is written in its portable form.
+    """
+
+    name: str
+    vector_bytes: int
+    registers: int
+    cache_bytes: int  # second-level cache of one core, at the small end of the family
+    popcount_bytes: int  # the lane that bits are counted in; 0 where table lookups count faster
+    affine: bool  # multiplies 8x8 bit blocks (GFNI)
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+    def tile(self, registers_per_cell: int = 1, spare: int = 0) -> tuple[int, int]:
+        """Rows and vectors of the largest register tile that leaves room for its operands."""
+        vectors = 4 if self.registers >= 32 and registers_per_cell == 1 else 2
+        free = self.registers - vectors - 2 - spare
+        return max(1, free // (vectors * registers_per_cell)), vectors
+
+    @property
+    def shuffle(self) -> tuple[int, str] | None:
+        """Bytes and name of the widest instruction that looks bytes up in 16-byte tables."""
+        widest_first = [
+            ("avx512bw", 64, "llvm.x86.avx512.pshuf.b.512"),
+            ("avx2", 32, "llvm.x86.avx2.pshuf.b"),
+            ("ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
+            ("neon", 16, "llvm.aarch64.neon.tbl1.v16i8"),
+        ]
+        return next(((size, name) for feature, size, name in widest_first if feature in self.features), None)
+
+    @property
+    def affine_instruction(self) -> tuple[int, str] | None:
+        if not {"gfni", "avx2"} <= self.features:
+            return None
+        size = 64 if "avx512bw" in self.features else 32
+        return size, f"llvm.x86.vgf2p8affineqb.{8 * size}"
+
+    @property
+    def has_avx512(self) -> bool:
+        """Ternary logic, and loads and stores masked by the byte."""
+        return "avx512bw" in self.features
+
+    @property
+    def has_nan_minimum(self) -> bool:
+        """One instruction gives a minimum that passes NaN on."""
+        return "neon" in self.features
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_V2 = frozenset({"ssse3", "sse4.1", "sse4.2", "popcnt"})
+_V3 = _V2 | {"avx", "avx2", "fma", "bmi", "bmi2", "lzcnt", "f16c"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"}
+_ICE_LAKE = _V4 | {"avx512vpopcntdq", "avx512bitalg", "avx512vbmi", "gfni"}
+
+FAMILIES = {  # best first
+    target.name: target
+    for target in [
+        Target("avx512", 64, 32, 1 << 20, 4, True, _X86, "icelake-server", _ICE_LAKE),
+        Target("avx512bw", 64, 32, 1 << 20, 0, False, _X86, "skylake-avx512", _V4),
+        Target("avx2-gfni", 32, 16, 1 << 20, 0, True, _X86, "x86-64-v3", _V3 | {"gfni"}),
+        Target("avx2", 32, 16, 1 << 19, 0, False, _X86, "x86-64-v3", _V3),
+        Target("neon", 16, 32, 1 << 19, 2, False, _ARM, "generic", frozenset({"neon"})),
+        Target("plain", 16, 16, 1 << 18, 0, False, _X86, "x86-64-v2", _V2),
+    ]
+}
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        return frozenset({"neon"})  # part of the architecture; LLVM cannot list features on every Arm system
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def on_this_machine(name: str) -> Target:
+    """Kernels shaped for the family `name`, using only those of its instructions that this machine has."""
+    if name not in FAMILIES:
+        raise ValueError(f"ODDMUL_TARGET is {name!r}; unset it, or choose one of {', '.join(FAMILIES)}")
+    family, host, triple = FAMILIES[name], _host_features(), llvm.get_process_triple()
+    features = family.features & host
+    if name == "neon" and not features:
+        features = _V2 & host
+    elif name != "neon":
+        features |= host & {"neon"}
+    return family._replace(triple=triple, cpu="x86-64" if triple.startswith("x86_64") else "", features=features)
+
+
+def best_family() -> str:
+    return next((name for name, family in FAMILIES.items() if family.features <= _host_features()), "plain")
+
+
+def processor() -> str:
+    return llvm.get_host_cpu_name()
+
+
+def tuning(target: Target) -> str:
+    """The processor whose timings should guide instruction choice."""
+    return processor() if target == on_this_machine(best_family()) else "generic"
+
+
+@cache
+def current() -> Target:
+    return on_this_machine(os.environ.get("ODDMUL_TARGET") or best_family())

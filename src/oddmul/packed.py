@@ -1,0 +1,59 @@
+"""How a matrix of bits lies in memory. Operations and back ends both speak in these terms."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Packed(NamedTuple):
+    """Each row of `words` is one line of `bits` bits: a row of the matrix or, if `transposed`, a column.
+
+    Bits past the end of a line may hold anything. Kernels never count them and never change them.
+    """
+
+    words: np.ndarray  # two dimensions, unsigned, any strides
+    bits: int
+    transposed: bool = False
+    big: bool = False  # the first bit of a word is its highest
+    flipped: bool = False  # the highest bit of each byte is stored inverted, as subtracting 128 leaves it
+
+    @staticmethod
+    def empty(rows: int, columns: int) -> Packed:
+        words = np.empty((rows, (columns + 7) // 8), np.uint8)
+        if columns % 8:
+            words[:, -1] = 0
+        return Packed(words, columns)
+
+    @staticmethod
+    def zeros(rows: int, columns: int) -> Packed:
+        return Packed(np.zeros((rows, (columns + 7) // 8), np.uint8), columns)
+
+    def empty_like(self) -> Packed:
+        """Of the same shape, and lying the same way."""
+        return Packed.empty(len(self.words), self.bits)._replace(transposed=self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.bits, len(self.words)) if self.transposed else (len(self.words), self.bits)
+
+    @property
+    def T(self) -> Packed:
+        return Packed(self.words, self.bits, not self.transposed, self.big, self.flipped)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is laid out as `empty` would: by rows, in bytes, lowest bit first."""
+        return self.words.itemsize == 1 and not (self.transposed or self.big or self.flipped)
+
+    def rows(self, start: int, stop: int) -> Packed:
+        """A view of some rows. Where that cuts lines, `start` must be the first bit of a word."""
+        if not self.transposed:
+            return self._replace(words=self.words[start:stop])
+        size, stop = 8 * self.words.itemsize, min(stop, self.bits)
+        assert start % size == 0
+        return self._replace(words=self.words[:, start // size : -(-stop // size)], bits=stop - start)
+
+    def columns(self, start: int, stop: int) -> Packed:
+        return self.T.rows(start, stop).T

@@ -1,0 +1,177 @@
+"""Matrix products in which the user chooses what adding and multiplying mean."""
+
+import math
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oddmul import arrays, cpu, expression
+from oddmul.algebra import Algebra
+from oddmul.cpu import semiring as kernels
+
+__all__ = ["LOG", "MAX_MIN", "MAX_PLUS", "MAX_TIMES", "MIN_MAX", "MIN_PLUS", "Semiring", "matmul"]
+
+_DTYPES = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
+
+
+class Semiring:
+    """An algebra for `matmul`.
+
+    The functions are called once, here, on symbols, so write them with NumPy's operations and without `if`.
+    Values that they capture are fixed now.
+
+    Args:
+        add: Joins two terms. It must be associative and commutative.
+        multiply: Makes a term from an element of `a` and one of `b`, in that order.
+        zero: The sum of no terms, which `add` must ignore. For integers, an infinity stands for the end of
+            their range, and arithmetic saturates there.
+        one: The number that `multiply` ignores, if there is one.
+    """
+
+    def __init__(self, add: Callable[..., Any], multiply: Callable[..., Any], zero: Any, one: Any = None) -> None:
+        for name, number in ("zero", zero), ("one", 0 if one is None else one):
+            if not isinstance(number, numbers.Real | np.bool_):
+                raise TypeError(f"{name} is {number!r}; pass a real number")
+        self._add, self._multiply = expression.trace(add, 2, "add"), expression.trace(multiply, 2, "multiply")
+        self._definition = (
+            add if isinstance(add, np.ufunc) else self._add,
+            multiply if isinstance(multiply, np.ufunc) else self._multiply,
+            zero,
+            one,
+        )
+        self._algebras: dict[tuple[np.dtype, np.dtype], tuple[Algebra, np.ndarray]] = {}
+        self._check_laws()
+
+    add = property(lambda self: self._definition[0])
+    multiply = property(lambda self: self._definition[1])
+    zero = property(lambda self: self._definition[2])
+    one = property(lambda self: self._definition[3])
+
+    def __reduce__(self) -> tuple:
+        return Semiring, self._definition
+
+    def __repr__(self) -> str:
+        return "Semiring(add={!r}, multiply={!r}, zero={!r}, one={!r})".format(*self._definition)
+
+    def _check_laws(self) -> None:
+        """Kernels add terms in groups that each start from zero, so try those laws on a few numbers."""
+        add, samples = self._add, np.array([1, 2, 5])
+        try:
+            add(samples / 8, samples / 8)
+            # A sum may hold for only some numbers, such as chances or whole numbers.
+            trials = [samples / 8, samples.astype(float)]
+        except TypeError:
+            trials = [samples]
+
+        def holds(x: np.ndarray) -> tuple[bool, bool]:
+            y, z = np.roll(x, 1), np.roll(x, 2)
+            zero = np.full(3, self._zero_in(x.dtype))
+            empty = add(zero, zero)
+            identity = np.allclose(empty, zero, equal_nan=True) and np.isclose(add(zero, x), add(x, zero)).all()
+            identity = identity and np.allclose(add(add(zero, x), y), add(x, y))
+            return np.allclose(add(x, y), add(y, x)) and np.allclose(add(add(x, y), z), add(x, add(y, z))), identity
+
+        with np.errstate(all="ignore"):
+            laws = [holds(x) for x in trials]
+        if not any(regroups for regroups, _ in laws):
+            raise ValueError("add must be associative and commutative; move any work on a single term into multiply")
+        if not any(map(all, laws)):
+            raise ValueError(
+                f"zero is {self.zero}, which changes what it is added to; pass the number that add ignores"
+            )
+
+    def _zero_in(self, dtype: np.dtype) -> np.generic:
+        zero = self.zero
+        if dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return dtype.type(zero)
+        limits = np.iinfo(dtype)
+        if math.isinf(zero):
+            return dtype.type(limits.max if zero > 0 else limits.min)
+        if not limits.min <= zero <= limits.max or zero % 1:
+            raise ValueError(f"over.zero is {zero}, which {dtype} cannot hold; convert the operands, or use ±np.inf")
+        return dtype.type(zero)
+
+    def _for_dtypes(self, a: np.dtype, b: np.dtype) -> tuple[Algebra, np.ndarray]:
+        """The algebra for operands of these types, and its constants."""
+        if (a, b) in self._algebras:
+            return self._algebras[a, b]
+        operand = None if arrays.BFLOAT16 in (a, b) else np.result_type(a, b)
+        if operand is None or operand not in _DTYPES:
+            raise TypeError(f"a has dtype {a} and b has dtype {b}; convert them to float32, float64, int32 or int64")
+        result = np.result_type(operand, self._multiply.typed((operand, operand), [])[-1].dtype)
+        result = np.result_type(result, self._add.typed((result, result), [])[-1].dtype)
+        if self.add is np.logaddexp and self.multiply is np.add:
+            operand = result
+        constants = [self._zero_in(result)]
+        multiply = self._multiply.typed((operand, operand), constants, result)
+        add = self._add.typed((result, result), constants, result)
+        infinity = int(constants[0]) if result.kind == "i" and math.isinf(self.zero) else 0  # type: ignore[call-overload]
+        self._algebras[a, b] = Algebra(operand, result, multiply, add, infinity), expression.slots(constants)
+        return self._algebras[a, b]
+
+
+MIN_PLUS = Semiring(np.minimum, np.add, zero=np.inf, one=0)
+MAX_PLUS = Semiring(np.maximum, np.add, zero=-np.inf, one=0)
+MAX_MIN = Semiring(np.maximum, np.minimum, zero=-np.inf, one=np.inf)
+MIN_MAX = Semiring(np.minimum, np.maximum, zero=np.inf, one=-np.inf)
+MAX_TIMES = Semiring(np.maximum, np.multiply, zero=0, one=1)
+LOG = Semiring(np.logaddexp, np.add, zero=-np.inf, one=0)
+
+
+def _operand(x: Any, name: str) -> np.ndarray:
+    if arrays.is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(f"{name} requires gradients, which this product does not give; pass {name}.detach()")
+    return arrays.to_numpy(x, name)
+
+
+def matmul(
+    a: Any, b: Any, over: Semiring, *, return_witness: bool = False, out: Any = None, progress: bool = False
+) -> Any:
+    """The sum over k of `over.multiply(a[..., i, k], b[..., k, j])`, by `over.add`.
+
+    Args:
+        a, b: Arrays or tensors whose common type is float32, float64, int32 or int64. Vectors and batches act as
+            in `np.matmul`.
+        over: One of the semirings in this module, or your own.
+        return_witness: Also return, as int64, the lowest k that gives each result, or -1 where the result is
+            `over.zero`. `over.add` must be `np.minimum` or `np.maximum`.
+        out: An array or tensor of any strides for the values.
+        progress: Show a progress bar.
+    """
+    if not isinstance(over, Semiring):
+        raise TypeError(f"over is {over!r}; pass a Semiring, such as om.semiring.MIN_PLUS")
+    tensor = arrays.is_tensor(a) or arrays.is_tensor(b)
+    a, b = _operand(a, "a"), _operand(b, "b")
+    shape = arrays.product_shape(a.shape, b.shape)
+    algebra, slots = over._for_dtypes(a.dtype, b.dtype)
+    if return_witness and not algebra.selection:
+        raise ValueError("return_witness needs a sum that picks one term; over.add must be np.minimum or np.maximum")
+    array = None if out is None else arrays.numeric_out(out, shape)
+    if array is not None and array.dtype.newbyteorder("=") != algebra.result:
+        raise TypeError(f"out has dtype {array.dtype}; the result needs {algebra.result}")
+    values = arrays.result_buffer(array, shape, algebra.result, a, b)
+    results = [values, np.empty(shape, np.int64)] if return_witness else [values]
+    if values.size and a.shape[-1]:
+        with cpu.running(progress, values.size * a.shape[-1], tensor):
+            kernels.multiply(algebra, slots, *_as_batches(a, b, results))
+    else:
+        for result, empty in zip(results, (over._zero_in(algebra.result), -1)):
+            result[...] = empty
+    values = arrays.deliver(values, out, array, tensor)
+    return (values, arrays.deliver(results[1], None, None, tensor)) if return_witness else values
+
+
+def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list]:
+    """Views in which vectors have become matrices, and all have the same batch dimensions."""
+    if b.ndim == 1:
+        b, results = b[:, None], [result[..., None] for result in results]
+    if a.ndim == 1:
+        a, results = a[None], [result[..., None, :] for result in results]
+    batch = results[0].shape[:-2]
+    if batch:
+        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return a, b, results

@@ -1,6 +1,7 @@
 """A semiring on one dtype, as the plain data that back ends compile."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -15,8 +16,12 @@ def sole_operation(program: Program) -> str | None:
     )
 
 
-class Algebra(NamedTuple):
-    """Its constants travel apart from it, as slots: `zero` first, then those of the two programs."""
+@dataclass(frozen=True, eq=False)
+class Algebra:
+    """Its constants travel apart from it, as slots: `zero` first, then those of the two programs.
+
+    Make it with `algebra`, so that equal ones are identical and share their kernels.
+    """
 
     operand: np.dtype
     result: np.dtype
@@ -24,8 +29,11 @@ class Algebra(NamedTuple):
     add: Program
     infinity: int = 0  # the integer that stands for an infinite zero, at which arithmetic saturates; else 0
 
-    @property
+    @cached_property
     def selection(self) -> str | None:
         """The name of the addition, if it picks one of its terms: "minimum" or "maximum"."""
         operation = sole_operation(self.add)
         return operation if operation in ("minimum", "maximum") else None
+
+
+algebra = cache(Algebra)

@@ -1,6 +1,7 @@
 """NumPy arrays and torch tensors, on their way in and out. Neither torch nor SciPy is imported here."""
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,7 @@ def to_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
         raise TypeError(f"{name} is {dtype!r}; pass a dtype that NumPy has, such as np.int32") from None
 
 
+@lru_cache(maxsize=256)
 def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of `np.matmul`'s result for operands of these shapes."""
     if not a or not b:

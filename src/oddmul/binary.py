@@ -17,6 +17,8 @@ from oddmul.packed import Packed
 
 __all__ = ["hamming", "matmul", "tanimoto"]
 
+_USUAL = {"signs": np.dtype(np.int32), "hamming": np.dtype(np.int32), "tanimoto": np.dtype(np.float64)}
+
 
 def matmul(a: Any, b: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
     """`a @ b` over ±1, as int32.
@@ -75,9 +77,7 @@ def _count(
     """`rows` is the second operand, as one row for each column of the result."""
     (m, k), n = x._packed.shape, rows.shape[0]
     array = None if out is None else arrays.numeric_out(out, shape)
-    if dtype is None:
-        dtype = array.dtype if array is not None else np.float64 if metric == "tanimoto" else np.int32
-    dtype = arrays.to_dtype(dtype)
+    dtype = arrays.to_dtype(dtype) if dtype is not None else _USUAL[metric] if array is None else array.dtype
     if array is not None and array.dtype != dtype:
         raise TypeError(f"out has dtype {array.dtype}, but dtype is {dtype}; leave dtype out, or make them agree")
     _check_dtype(metric, dtype, k)

@@ -64,7 +64,7 @@ def write(target: Target, body: Callable[..., Any], *parameters: Any) -> tuple[s
     function = Function(target)
     source = function.write(lambda: body(*parameters))
     # Left to itself, LLVM cuts 512-bit vectors in two on Intel's processors.
-    attributes = f'nounwind "min-legal-vector-width"="512" "tune-cpu"="{targets.tuning(target)}"'
+    attributes = f'nounwind "min-legal-vector-width"="512" "tune-cpu"="{target.tuning}"'
     return source.replace(" nounwind\n", f" {attributes}\n", 1), function.scratch_bytes
 
 

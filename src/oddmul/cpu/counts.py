@@ -8,6 +8,7 @@ count, and the parities are put right once a row:
 - Otherwise they are nibbles and the half is at most 2. One byte shuffle looks it up for two rows at once.
 """
 
+import itertools
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from oddmul.cpu import nest, stream
 from oddmul.cpu import target as targets
-from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
+from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes, prefetch
 from oddmul.cpu.nest import Geometry, Span, Totals
 from oddmul.cpu.packing import by_rows
 from oddmul.cpu.staging import (
@@ -33,13 +34,14 @@ from oddmul.cpu.staging import (
     greatest,
     least,
     loop,
+    pinned,
     scratch,
     target,
     when,
 )
 from oddmul.cpu.stream import State
 from oddmul.cpu.target import Target
-from oddmul.cpu.vector import SEGMENT, fold_lanes, load_transposed, lookup, majority, popcount, split, tree
+from oddmul.cpu.vector import SEGMENT, concatenate, fold_lanes, load_transposed, lookup, majority, popcount, split
 from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, Matrix, bit_layout, first_bits, layout
 from oddmul.packed import Packed
 
@@ -121,6 +123,12 @@ class _Counts(nest.Scheme):
         self._add_terms(start, strip.size, k, self.row_terms, slot)
         self.arrange_left(start, strip.size, k)
 
+    def prefetch_results(self, row: Value, column: Value, k: Span) -> None:
+        """Fetching a tile's place in the result while it is computed hides most of the time to write it."""
+        with when(k.start + k.size == self.depth):
+            for r in range(self.shape.tile_rows if self.recipe.out.rows_dense else 0):
+                prefetch(self.out.at(self.first_row + row + r, self.first_column + column), self.shape.tile_columns)
+
     def add_to_totals(self, row: Value, column: Value, halves: Value, first: bool) -> None:
         at = self.totals.at(row, column)
         for part in split(halves, target().lanes(at.dtype.itemsize)):
@@ -147,7 +155,7 @@ class _Pairs(_Counts):
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
         columns, depth = 4 * target.lanes(target.popcount_bytes), 2048
-        return Geometry(4, columns, 8, 512, target.cache_bytes * 2 // depth, depth, target.vector_bytes * 15e9, 300)
+        return Geometry(4, columns, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, target.vector_bytes * 15e9, 300)
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, geometry, recipe)
@@ -181,6 +189,7 @@ class _Pairs(_Counts):
 
     def multiply(self, row: Value, column: Value, k: Span, slot: Value) -> None:
         height, width, lanes, panel = self.shape.tile_rows, self.shape.tile_columns, self.lanes, self._panel(column, k)
+        self.prefetch_results(row, column, k)
         left = [(self.left + (row + r) * self.pitch).view(self.lane) for r in range(height)]
         tile = Variable([[constant(0, self.lane, lanes)] * (width // lanes)] * height)
         for step in loop(0, ceiling(k.size, self.lane_bits), 2):
@@ -213,8 +222,8 @@ class _Lookups(_Counts):
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
         vectors, depth = 2 if target.registers < 32 else 4, 1024
-        columns = target.cache_bytes * 2 // depth
-        return Geometry(8, vectors * target.vector_bytes, 16, 1024, columns, depth, target.vector_bytes * 25e9, 300)
+        columns = nest.PACKED_BYTES * 2 // depth
+        return Geometry(8, vectors * target.vector_bytes, 32, 1024, columns, depth, target.vector_bytes * 25e9, 300)
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         self.tables = arguments.pointer(BYTE)
@@ -256,22 +265,28 @@ class _Lookups(_Counts):
         width, size, panel = self.shape.tile_columns, self.size, self._panel(column, k)
         offsets = [self.left + ((row >> 1) + pair) * self.room for pair in range(self.shape.tile_rows // 2)]
         cells = [(pair, j) for pair in range(len(offsets)) for j in range(0, width, size)]
+        self.prefetch_results(row, column, k)
+        # Bytes gather each run twice, as it is and shifted down a nibble, which keeps the two rows separable.
+        sums = {cell: (scratch(BYTE, size), scratch(BYTE, size)) for cell in cells}
         for batch, steps in blocks(0, ceiling(k.size, 4), self.BATCH):
-            # Bytes gather each run twice, as it is and shifted down a nibble, which keeps the two rows separable.
-            sums = Variable([[constant(0, BYTE, size)] * 2] * len(cells))
+            for at in itertools.chain(*sums.values()):
+                at.store(constant(0, BYTE, size))
             for run in loop(batch, batch + steps, self.RUN):
-                runs = [constant(0, BYTE, size)] * len(cells)
-                for step in (run + i for i in range(self.RUN)):
-                    planes = {j: (panel + (step * width + j)).load(size) for j in range(0, width, size)}
-                    tables = [(self.tables + at[step]).load(SEGMENT) for at in offsets]
-                    runs = [total + lookup(tables[pair], planes[j]) for total, (pair, j) in zip(runs, cells)]
-                sums.value = [
-                    [plain + total, shifted + (total.view("uint16") >> 4).view(BYTE)]
-                    for (plain, shifted), total in zip(sums.value, runs)
-                ]
+                runs: dict[tuple[int, int], Value] = {}
+                for i in range(self.RUN):
+                    planes = {j: (panel + ((run + i) * width + j)).load(size) for j in range(0, width, size)}
+                    for pair, at in enumerate(offsets):
+                        table = (self.tables + at[run + i]).load(SEGMENT)
+                        for j, plane in planes.items():
+                            halves = lookup(table, plane)
+                            runs[pair, j] = total = pinned(runs[pair, j] + halves if i else halves)
+                            if i == self.RUN - 1:
+                                plain, shifted = sums[pair, j]
+                                plain.store(plain.load(size) + total)
+                                shifted.store(shifted.load(size) + (total.view("uint16") >> 4).view(BYTE))
             for first in branches((k.start == 0) & (batch == 0)):
-                for (pair, j), both in zip(cells, sums.value):
-                    for r, halves in enumerate(self._separate(*both)):
+                for (pair, j), both in sums.items():
+                    for r, halves in enumerate(self._separate(*(at.load(size) for at in both))):
                         self.add_to_totals(slot + row + 2 * pair + r, column + j, halves, first)
 
     @staticmethod
@@ -295,21 +310,18 @@ class _Dots(stream.Dots):
         self.kinds = 1 + (self.recipe.metric == "tanimoto" and self.recipe.length == 2)
 
     def start(self) -> State:
-        return [constant(0, WORD, self.size // 8)] * self.kinds
+        return [constant(0, WORD, self.group * self.size // 8)] * self.kinds
 
-    def advance(self, states: list[State], row: Value, columns: list[Value], k: Value, count: Value | None) -> list:
-        query = self.y.reorder(self.x.load(row, k, self.size, count))
-        mask = query.filled(255) if count is None else self.y.reorder(first_bits(count, self.size))
-        result = []
-        for state, column in zip(states, columns):
-            other = self.y.load_stored(column, k, self.size, count) & mask
-            counts = [popcount((query ^ other).view(WORD))]
-            if self.recipe.metric == "tanimoto":
-                counts.append(popcount((query | other).view(WORD)))
-            if len(counts) > self.kinds:
-                counts = [tree(lambda low, high: low | (high << 32), counts)]
-            result.append(self.merge(state, counts))
-        return result
+    def advance(self, state: State, row: Value, columns: list[Value], k: Value, count: Value | None) -> State:
+        query = self.for_each(self.y.reorder(self.x.load(row, k, self.size, count)))
+        others = concatenate([self.y.load_stored(column, k, self.size, count) for column in columns])
+        if count is not None:
+            others &= self.for_each(self.y.reorder(first_bits(count, self.size)))
+        self.y.prefetch_group(columns[0], k, self.group, self.size)
+        counts = [popcount((query ^ others).view(WORD))]
+        if self.recipe.metric == "tanimoto":
+            counts.append(popcount((query | others).view(WORD)))
+        return self.merge(state, counts if len(counts) == self.kinds else [counts[0] | (counts[1] << 32)])
 
     def merge(self, first: State, second: State) -> State:
         return [x + y for x, y in zip(first, second)]

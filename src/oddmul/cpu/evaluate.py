@@ -96,6 +96,18 @@ NUMPY: Operations = {
 WITHOUT_NAN: Operations = {**NUMPY, "minimum": lambda x, y: least(y, x), "maximum": lambda x, y: greatest(y, x)}
 
 
+def by_multiplying(operations: Operations, one: Value) -> Operations:
+    """The same, but floats add and subtract by way of `one`, on the multiplying pipes. The results are equal."""
+
+    def add(x: Value, y: Value) -> Value:
+        return elementary.multiply_add(x, one, y) if x.dtype == one.dtype else operations["add"](x, y)
+
+    def subtract(x: Value, y: Value) -> Value:
+        return elementary.multiply_add(-y, one, x) if x.dtype == one.dtype else operations["subtract"](x, y)
+
+    return {**operations, "add": add, "subtract": subtract}
+
+
 def saturating(infinity: int) -> Operations:
     """Signed arithmetic that stops at the ends of its range, in which `infinity` stays put when added to."""
 

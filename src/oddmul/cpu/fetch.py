@@ -13,7 +13,6 @@ from oddmul.cpu.staging import (
     chunks,
     constant,
     index,
-    least,
     loop,
     scratch,
     target,
@@ -26,17 +25,17 @@ BIT_ROWS = 8 * SEGMENT  # transposing writes this many rows at a time
 _AHEAD = 8  # rows; a large stride hides them from the processor's own prefetching
 
 
-def _prefetch(start: Pointer, size: Value) -> None:
-    for offset in loop(0, size + (start.address & (LINE - 1)), LINE):
+def prefetch(start: Pointer, count: int) -> None:
+    """Start fetching `count` elements."""
+    for offset in range(0, count * start.dtype.itemsize, LINE):
         (start.view(BYTE) + offset).prefetch()
 
 
 def _copy_lines(source: Bits, line: Value, bit: Value, lines: Value, bits: Value, to: Pointer, pitch: int) -> None:
     size = target().vector_bytes
     for i in loop(0, lines):
-        if source.layout.words.rows_dense:
-            _prefetch(source.at(line + i + _AHEAD, bit), bits >> 3)
         for j, count in chunks(0, bits, 8 * size):
+            source.at(line + i + 2 * _AHEAD, bit + j).prefetch()
             (to + (i * pitch + (j >> 3))).store(source.load(line + i, bit + j, size, count))
 
 
@@ -109,10 +108,9 @@ def fetch_numbers(
                 for offset, vector in enumerate(load_transposed(lambda lane: starts[lane] + i, lanes)):  # noqa: B023
                     put(i + offset, j, source.decode(vector))
     for i in loop(0, rows):
-        if source.layout.rows_dense:
-            _prefetch(source.at(row + i + _AHEAD // 2, column), least(columns * source.stored.itemsize, 4 * LINE))
         done = index(turned) * (i < rows - rows % side).astype("int64")
         for j, count in chunks(done, columns, lanes):
+            source.at(row + i + _AHEAD, column + j).prefetch()
             vector = source.load(row + i, column + j, lanes, count)
             put(i, j, vector)
         if multiple > 1:

@@ -7,9 +7,10 @@ import numpy as np
 
 from oddmul.algebra import Algebra, sole_operation
 from oddmul.cpu import elementary
-from oddmul.cpu.evaluate import NUMPY, Evaluator, Operations, saturating
-from oddmul.cpu.staging import INDEX, Pointer, Value, constant, greatest, least, where
+from oddmul.cpu.evaluate import NUMPY, Evaluator, Operations, by_multiplying, saturating
+from oddmul.cpu.staging import INDEX, Pointer, Value, constant, greatest, least, pinned, target, where
 from oddmul.cpu.stream import State
+from oddmul.cpu.target import Target
 from oddmul.cpu.views import Layout
 
 
@@ -28,6 +29,10 @@ class Recipe(NamedTuple):
             return Winner
         return LogSum if sole_operation(self.algebra.add) == "logaddexp" else Sum
 
+    def adds_by_multiplying(self, target: Target) -> bool:
+        adds = any(step.operation in ("add", "subtract") for step in self.algebra.multiply)
+        return adds and target.adds_by_multiplying and self.algebra.result.kind == "f" and self.fold is not LogSum
+
     @property
     def itemsize(self) -> int:
         return max(self.algebra.operand.itemsize, *(dtype.itemsize for dtype in self.fold.dtypes(self)))
@@ -37,6 +42,7 @@ class Sum:
     """The state is the sum so far."""
 
     spare = 0  # registers that a step needs besides the state
+    unroll = 4  # steps a round in a quick tile, if that leaves LLVM enough registers
 
     def __init__(self, recipe: Recipe, slots: Pointer) -> None:
         self.recipe, self.algebra = recipe, recipe.algebra
@@ -55,6 +61,12 @@ class Sum:
             return self.zero
         low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return constant(high if selection == "minimum" else low, dtype)
+
+    def balanced(self, operations: Operations, lanes: int) -> Operations:
+        """For the terms of a register tile."""
+        if not self.recipe.adds_by_multiplying(target()):
+            return operations
+        return by_multiplying(operations, pinned(constant(1, self.algebra.result, lanes)))
 
     def term(self, left: Value, right: Value, operations: Operations) -> Value:
         return self.evaluate(self.algebra.multiply, (right, left) if self.recipe.swapped else (left, right), operations)
@@ -75,7 +87,7 @@ class Sum:
 class Winner(Sum):
     """The state is the best term and its position. As in `np.argmin`, the first NaN beats everything."""
 
-    spare = 2
+    spare, unroll = 2, 1
 
     @staticmethod
     def dtypes(recipe: Recipe) -> tuple[np.dtype, ...]:
@@ -91,10 +103,9 @@ class Winner(Sum):
     def step(self, state: State, term: Value, position: Value, operations: Operations) -> State:
         wins = self._beats(term, state[0], operations is self.careful)
         if operations is self.careful:
-            best = where(wins, term, state[0])
-        else:
-            best = (least if self.algebra.selection == "minimum" else greatest)(term, state[0])
-        return [best, where(wins, position.astype(self.recipe.position), state[1])]
+            return [where(wins, term, state[0]), where(wins, position, state[1])]
+        best = (least if self.algebra.selection == "minimum" else greatest)(term, state[0])
+        return [best, where(wins, position, state[1])]
 
     def merge(self, first: State, second: State) -> State:
         tied = ~self._beats(first[0], second[0], True) & (second[1] < first[1])

@@ -1,7 +1,7 @@
 """The one packed, cache-blocked loop nest. It serves every algebra through the `Scheme` contract.
 
-A task owns a block of the result. For each block of K it packs the right operand, which then stays in the
-second-level cache while strips of the left pass by it, one register tile at a time. K is always cut in the
+A task owns a block of the result. For each block of K it packs the right operand, which then stays in
+cache while strips of the left pass by it, one register tile at a time. K is always cut in the
 same places and taken in order, so results do not depend on the thread count.
 """
 
@@ -33,6 +33,11 @@ from oddmul.cpu.staging import (
 )
 from oddmul.cpu.target import Target
 from oddmul.cpu.views import Arguments
+
+
+# The packed right operand. Each of its panels serves a whole strip from the nearest cache, so it need not fit
+# in the second level: on Zen 3, with 512 KiB there, this size was 4% quicker than 256 KiB.
+PACKED_BYTES = 1 << 20
 
 
 class Geometry(NamedTuple):

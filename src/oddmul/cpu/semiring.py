@@ -30,7 +30,7 @@ from oddmul.cpu.staging import (
 )
 from oddmul.cpu.stream import State
 from oddmul.cpu.target import Target
-from oddmul.cpu.vector import first_lanes
+from oddmul.cpu.vector import concatenate, first_lanes
 from oddmul.cpu.views import Arguments, Layout, layout
 
 _FEW = 3  # rows, up to which a product is bound by memory
@@ -66,10 +66,12 @@ class _Numbers(_Operands, nest.Scheme):
         if quick is shortcuts.Exponentials:
             rows, vectors = target.tile()
         else:
-            rows, vectors = target.tile(len(fold.dtypes(recipe)), min(steps - 2, 4) + fold.spare)
-        depth = 1024 // recipe.itemsize
-        columns = target.cache_bytes // 2 // (depth * recipe.itemsize)
-        return Geometry(rows, vectors * lanes, 4 * rows, 4 * rows * (256 // rows), columns, depth, rate, 16)
+            rows, vectors = target.tile(
+                len(fold.dtypes(recipe)), min(steps - 2, 4) + fold.spare + recipe.adds_by_multiplying(target)
+            )
+        depth, strip = 256, 8 * rows
+        columns = nest.PACKED_BYTES // (depth * recipe.itemsize)
+        return Geometry(rows, vectors * lanes, strip, strip * ceiling(1024, strip), columns, depth, rate, 16)
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, recipe)
@@ -100,17 +102,16 @@ class _Numbers(_Operands, nest.Scheme):
             self.shortcut.survey_left(whole, k.size)
 
     def multiply(self, row: Value, column: Value, k: Span, slot: Value) -> None:
-        def step(state: State, left: Value, right: Value, i: Value) -> State:
-            return fold.step(state, fold.term(left, right, fold.careful), k.start + i, fold.careful)
+        def step(state: State, left: Value, right: Value, position: Value) -> State:
+            return fold.step(state, fold.term(left, right, balanced), position, fold.careful)
 
         fold, pending = self.fold, Variable(constant(1, BOOL))
-        for tile in self.shortcut.attempt(row, column, k.start, k.size) if self.shortcut else ():
+        for tile in self.shortcut.attempt(row, column, k) if self.shortcut else ():
             self._add_to_totals(tile, slot + row, column, k)
             pending.value = constant(0, BOOL)
         with when(pending.value):
-            self._add_to_totals(
-                self.panels.fold(row, column, k.size, fold.start(self.lanes), step), slot + row, column, k
-            )
+            balanced = fold.balanced(fold.careful, self.lanes)
+            self._add_to_totals(self.panels.fold(row, column, k, fold.start(self.lanes), step), slot + row, column, k)
 
     def _add_to_totals(self, tile: Tile, row: Value, column: Value, k: Span) -> None:
         for first in branches(k.start == 0):
@@ -138,20 +139,15 @@ class _Dots(_Operands, stream.Dots):
         self.step = self.lanes
 
     def start(self) -> State:
-        return self.fold.start(self.lanes)
+        return self.fold.start(self.group * self.lanes)
 
-    def advance(self, states: list[State], row: Value, columns: list[Value], k: Value, count: Value | None) -> list:
-        fold, positions = self.fold, self.fold.recipe.position
-        left = self.left.load(row, k, self.lanes, count).astype(self.dtype)
-        position = k.astype(positions) + constant(range(self.lanes), positions)
-        result = []
-        for state, column in zip(states, columns):
-            term = fold.term(left, self.right.load(column, k, self.lanes, count).astype(self.dtype), fold.careful)
-            new = fold.step(state, term, position, fold.careful)
-            result.append(
-                new if count is None else [where(first_lanes(count, self.lanes), *x) for x in zip(new, state)]
-            )
-        return result
+    def advance(self, state: State, row: Value, columns: list[Value], k: Value, count: Value | None) -> State:
+        fold, lanes, positions = self.fold, self.lanes, self.fold.recipe.position
+        left = self.for_each(self.left.load(row, k, lanes, count).astype(self.dtype))
+        right = concatenate([self.right.load(column, k, lanes, count) for column in columns]).astype(self.dtype)
+        position = self.for_each(k.astype(positions) + constant(range(lanes), positions))
+        new = fold.step(state, fold.term(left, right, fold.careful), position, fold.careful)
+        return new if count is None else [where(self.for_each(first_lanes(count, lanes)), *x) for x in zip(new, state)]
 
     def merge(self, first: State, second: State) -> State:
         return self.fold.merge(first, second)

@@ -12,7 +12,7 @@ from oddmul.algebra import sole_operation
 from oddmul.cpu import elementary
 from oddmul.cpu.evaluate import NUMPY, WITHOUT_NAN
 from oddmul.cpu.folds import LogSum, Recipe, Sum
-from oddmul.cpu.nest import Geometry
+from oddmul.cpu.nest import Geometry, Span
 from oddmul.cpu.staging import (
     Pointer,
     Value,
@@ -24,6 +24,7 @@ from oddmul.cpu.staging import (
     least,
     loop,
     scratch,
+    unrolled,
     when,
     where,
 )
@@ -58,18 +59,22 @@ class Panels:
         for i in loop(0, ceiling(columns, self.shape.tile_columns) * self.shape.tile_columns * depth, self.lanes):
             yield (self._right + i).load(self.lanes)
 
-    def fold(self, row: Value, column: Value, depth: Value, start: State, step: Callable[..., State]) -> Tile:
-        """The register tile: `state = step(state, left, right, k)` in each cell, for each k."""
+    def fold(
+        self, row: Value, column: Value, k: Span, start: State, step: Callable[..., State], unroll: int = 1
+    ) -> Tile:
+        """The register tile: `state = step(state, left, right, position)` in each cell, for each position in `k`."""
         height, width, lanes = self.shape.tile_rows, self.shape.tile_columns, self.lanes
-        lefts, panel = [self.left(row + r) for r in range(height)], self.right(column, 0, depth)
+        lefts, panel = [self.left(row + r) for r in range(height)], self.right(column, 0, k.size)
         tile = Variable([[start] * (width // lanes)] * height)
-        for k in loop(0, depth):
-            rights = [(panel + (k * width + j)).load(lanes) for j in range(0, width, lanes)]
+        position = Variable(k.start.astype(start[-1].dtype).splat(lanes))  # only a witness, kept last, uses it
+        for i in unrolled(0, k.size, unroll):
+            rights = [(panel + (i * width + j)).load(lanes) for j in range(0, width, lanes)]
             rows = []
             for states, at in zip(tile.value, lefts):
-                left = at[k].splat(lanes)
-                rows.append([step(state, left, right, k) for state, right in zip(states, rights)])
+                left = at[i].splat(lanes)
+                rows.append([step(state, left, right, position.value) for state, right in zip(states, rights)])
             tile.value = rows
+            position.value += 1
         return tile.value
 
 
@@ -83,8 +88,8 @@ class Shortcut:
     def survey_left(self, rows: Value, depth: Value) -> None:
         raise NotImplementedError
 
-    def attempt(self, row: Value, column: Value, first: Value, depth: Value) -> Iterator[Tile]:
-        """Yield the tile of terms from position `first` on, in a branch taken only where it is right."""
+    def attempt(self, row: Value, column: Value, k: Span) -> Iterator[Tile]:
+        """Yield the tile, in a branch taken only where it is right."""
         raise NotImplementedError
 
 
@@ -112,12 +117,13 @@ class NoNan(Shortcut):
         terms = [self.fold.term(left, right, NUMPY) for left in lefts for right in self.rights]
         self.safe = tree(Value.__and__, [term == term for term in terms])
 
-    def attempt(self, row: Value, column: Value, first: Value, depth: Value) -> Iterator[Tile]:
-        def step(state: State, left: Value, right: Value, k: Value) -> State:
-            return self.fold.step(state, self.fold.term(left, right, WITHOUT_NAN), first + k, WITHOUT_NAN)
+    def attempt(self, row: Value, column: Value, k: Span) -> Iterator[Tile]:
+        def step(state: State, left: Value, right: Value, position: Value) -> State:
+            return self.fold.step(state, self.fold.term(left, right, balanced), position, WITHOUT_NAN)
 
         with when(self.safe):
-            yield self.panels.fold(row, column, depth, self.fold.start(self.panels.lanes), step)
+            balanced = self.fold.balanced(WITHOUT_NAN, self.panels.lanes)
+            yield self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, self.fold.unroll)
 
 
 class SmallIntegers(Shortcut):
@@ -136,18 +142,18 @@ class SmallIntegers(Shortcut):
     def survey_left(self, rows: Value, depth: Value) -> None:
         self.safe = self.right_safe & self._small(self.panels.left_vectors(rows, depth))
 
-    def attempt(self, row: Value, column: Value, first: Value, depth: Value) -> Iterator[Tile]:
+    def attempt(self, row: Value, column: Value, k: Span) -> Iterator[Tile]:
         infinity = self.fold.algebra.infinity
         bring_in, stand_in = least if infinity > 0 else greatest, infinity // 2
 
-        def step(state: State, left: Value, right: Value, k: Value) -> State:
-            return self.fold.step(state, bring_in(left, stand_in) + bring_in(right, stand_in), first + k, NUMPY)
+        def step(state: State, left: Value, right: Value, position: Value) -> State:
+            return self.fold.step(state, bring_in(left, stand_in) + bring_in(right, stand_in), position, NUMPY)
 
         def restored(best: Value) -> Value:
             return where(bring_in(best, infinity // 3) == best, best, infinity)
 
         with when(self.safe):
-            tile = self.panels.fold(row, column, depth, self.fold.start(self.panels.lanes), step)
+            tile = self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, self.fold.unroll)
             yield [[[restored(state[0]), *state[1:]] for state in states] for states in tile]
 
 
@@ -196,12 +202,12 @@ class Exponentials(Shortcut):
             for k in loop(0, depth, lanes):
                 self.powers.left(i, k).store(self._power(self.panels.left(i, k).load(lanes), scale.splat(lanes)))
 
-    def attempt(self, row: Value, column: Value, first: Value, depth: Value) -> Iterator[Tile]:
-        def step(state: State, left: Value, right: Value, k: Value) -> State:
+    def attempt(self, row: Value, column: Value, k: Span) -> Iterator[Tile]:
+        def step(state: State, left: Value, right: Value, position: Value) -> State:
             return [elementary.multiply_add(left, right, state[0])]
 
         lanes = self.panels.lanes
-        sums = self.powers.fold(row, column, depth, [constant(0, self.fold.algebra.result, lanes)], step)
+        sums = self.powers.fold(row, column, k, [constant(0, self.fold.algebra.result, lanes)], step)
         tile = [
             [
                 [self.row_scales[row + r] + (self.column_scales + (column + v * lanes)).load(lanes), s]

@@ -253,6 +253,17 @@ def lanewise(name: str, *operands: Operand) -> Value:
     return call(name, *_match(*operands))
 
 
+def pinned(x: Value) -> Value:
+    """The same vector, which LLVM must have in a register at this point and cannot see through.
+
+    It stops LLVM from regrouping a long sum in a way that needs more registers than there are.
+    """
+    letter = target().register_class(len(x) * x.dtype.itemsize)
+    if letter is None:
+        return x
+    return x.like(_builder().asm(ir.FunctionType(x.ir.type, [x.ir.type]), "", f"={letter},0", [x.ir], True))
+
+
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     x, y = _match(if_true, if_false)
     lanes = condition.lanes or x.lanes
@@ -396,6 +407,14 @@ def loop(start: Index, stop: Index, step: Index = 1, until: Callable[[], Value] 
     with repeat(lambda: counter.value < stop if until is None else (counter.value < stop) & ~until()):
         yield counter.value
         counter.value += step
+
+
+def unrolled(start: Index, stop: Index, times: int) -> Iterator[Value]:
+    """As `loop`, with the body written `times` times a round and once more for the rest."""
+    whole = stop - (index(stop) - start) % times if times > 1 else start
+    for first in loop(start, whole, times) if times > 1 else ():
+        yield from (first + i for i in range(times))
+    yield from loop(whole, stop)
 
 
 def blocks(start: Index, stop: Index, size: Index) -> Iterator[tuple[Value, Value]]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
-from oddmul.cpu.staging import Index, Value, Variable, branches, ceiling, chunks, least, loop
-from oddmul.cpu.vector import fold_each
+from oddmul.cpu.staging import Index, Value, Variable, ceiling, chunks, greatest, least, loop
+from oddmul.cpu.vector import concatenate, fold_runs
 from oddmul.cpu.views import Arguments
 
 BYTES_A_SECOND = 10e9
@@ -35,12 +35,16 @@ class Dots(ABC):
     def choose(self, member: Value) -> None:  # noqa: B027
         """Turn to one product of the batch."""
 
-    @abstractmethod
-    def start(self) -> State: ...
+    def for_each(self, vector: Value) -> Value:
+        return concatenate([vector] * self.group)
 
     @abstractmethod
-    def advance(self, states: list[State], row: Value, columns: list[Value], k: Value, count: Value | None) -> list:
-        """Fold one vector of K, or its first `count` terms, into the state of each column."""
+    def start(self) -> State:
+        """Each vector of the state holds a run of lanes for each column of a group."""
+
+    @abstractmethod
+    def advance(self, state: State, row: Value, columns: list[Value], k: Value, count: Value | None) -> State:
+        """Fold in one step of K, or its first `count` terms."""
 
     @abstractmethod
     def merge(self, first: State, second: State) -> State: ...
@@ -57,17 +61,14 @@ def _stream(kind: type[Dots], recipe: Any) -> None:
     first, stop = arguments.span(*arguments.integers(1), groups * dots.members)
     for member in loop(first // groups, ceiling(stop, groups)):
         dots.choose(member)
-        begin = member * groups
-        for group in loop(first - least(first, begin), least(stop - begin, groups)):
-            column = group * dots.group
-            columns = [least(column + each, dots.columns - 1) for each in range(dots.group)]
+        begin, end = (dots.group * (x - member * groups) for x in (first, stop))
+        for column, present in chunks(greatest(begin, 0), least(end, dots.columns), dots.group):
+            columns = [column + (i if present is None else least(present - 1, i)) for i in range(dots.group)]
             for row in loop(0, dots.rows):
-                states = Variable([dots.start() for _ in columns])
+                state = Variable(dots.start())
                 for k, count in chunks(0, dots.depth, dots.step):
-                    states.value = dots.advance(states.value, row, columns, k, count)
-                state = fold_each(dots.merge, states.value)
-                for whole in branches(dots.columns - column >= dots.group, likely=True):
-                    dots.finish(state, row, column, None if whole else dots.columns - column)
+                    state.value = dots.advance(state.value, row, columns, k, count)
+                dots.finish(fold_runs(dots.merge, state.value, dots.group), row, column, present)
 
 
 def multiply(

@@ -5,11 +5,12 @@ columns of those rows: by Four Russians, with the 16 sums of four rows of B as a
 GF(2) by GFNI. So the nest sees the transposed product: its rows are the result's columns, eight to a byte.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from oddmul.cpu import nest
 from oddmul.cpu import target as targets
-from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
+from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes, prefetch
 from oddmul.cpu.nest import Geometry, Span, Totals
 from oddmul.cpu.packing import OPERATIONS
 from oddmul.cpu.staging import (
@@ -29,6 +30,7 @@ from oddmul.cpu.staging import (
     loop,
     scratch,
     target,
+    unrolled,
     where,
 )
 from oddmul.cpu.target import Target
@@ -61,10 +63,11 @@ def _is_affine(target: Target, operation: str) -> bool:
     return target.affine and operation == "xor"
 
 
+@cache
 def _geometry(target: Target, operation: str) -> Geometry:
     size, quick = target.vector_bytes, _is_affine(target, operation)
     depth, vectors = 2048 if quick else 512, 2 if target.registers < 32 else 4
-    columns = target.cache_bytes // 2 // (depth // (8 if quick else 4))
+    columns = nest.PACKED_BYTES // 2 // (depth // (8 if quick else 4))
     return Geometry(
         32, vectors * size, 8 * size, 4096, columns, depth, size * (600e9 if quick else 150e9), 300, 8 * size
     )
@@ -142,7 +145,10 @@ class _Tables(nest.Scheme):
         tables = self.tables + row // self.shape.tile_rows * self.tile_pitch
         tile = Variable([[constant(0, BYTE, size)] * (width // size)] * self.tile_bytes)
         halves = self.step_bits // self.plane_bits
-        for step in loop(0, ceiling(k.size, self.step_bits)):
+        places = [self.totals.at(((slot + row) >> 3) + byte, column) for byte in range(self.tile_bytes)]
+        for at in places:
+            prefetch(at, width)
+        for step in unrolled(0, ceiling(k.size, self.step_bits), 2):
             starts = [panel + (halves * step + half) * width for half in range(halves)]
             planes = [[(start + j).load(size) for start in starts] for j in range(0, width, size)]
             rows = []
@@ -157,9 +163,9 @@ class _Tables(nest.Scheme):
                 rows.append(list(map(self.add, totals, terms)))
             tile.value = rows
         for first in branches(k.start == 0):
-            for byte, totals in enumerate(tile.value):
+            for place, totals in zip(places, tile.value):
                 for v, total in enumerate(totals):
-                    at = self.totals.at(((slot + row) >> 3) + byte, column + v * size)
+                    at = place + v * size
                     at.store(total if first else self.add(at.load(size), total))
 
     def finish(self, strip: Span, columns: Span, slot: Value) -> None:

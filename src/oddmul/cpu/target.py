@@ -1,13 +1,14 @@
 """Everything that oddmul knows about processors. No other file asks about the machine."""
 
 import os
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True, eq=False)  # it is part of every kernel's key, and identity is quick to hash
+class Target:
     """The shape of the kernels to write, and the processor to compile them for.
 
     The two are separate so that any shape runs, and is tested, on any processor: an operation
@@ -17,12 +18,12 @@ class Target(NamedTuple):
     name: str
     vector_bytes: int
     registers: int
-    cache_bytes: int  # second-level cache of one core, at the small end of the family
     popcount_bytes: int  # the lane that bits are counted in; 0 where table lookups count faster
     affine: bool  # multiplies 8x8 bit blocks (GFNI)
     triple: str
     cpu: str
     features: frozenset[str]
+    tuning: str = "generic"  # the processor whose timings guide the choice of instructions
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -57,6 +58,26 @@ class Target(NamedTuple):
         return "avx512bw" in self.features
 
     @property
+    def adds_by_multiplying(self) -> bool:
+        """Adding and comparing share two pipes while two others multiply, so `x * 1 + y` doubles min-plus.
+
+        Measured on Zen 3; its successors are laid out the same way.
+        """
+        return self.tuning in ("znver3", "znver4", "znver5") and "fma" in self.features
+
+    @property
+    def pause(self) -> tuple | None:
+        """The instruction, with its operands, that makes a spinning loop gentle."""
+        if "neon" in self.features:
+            return "llvm.aarch64.isb", 15
+        return ("llvm.x86.sse2.pause",) if self.triple.startswith("x86_64") else None
+
+    def register_class(self, size: int) -> str | None:
+        """LLVM's letter for a register that holds a vector of `size` bytes."""
+        widest = self.shuffle[0] if self.shuffle else 0
+        return None if not 16 <= size <= widest else "w" if "neon" in self.features else "v"
+
+    @property
     def has_nan_minimum(self) -> bool:
         """One instruction gives a minimum that passes NaN on."""
         return "neon" in self.features
@@ -71,12 +92,12 @@ _ICE_LAKE = _V4 | {"avx512vpopcntdq", "avx512bitalg", "avx512vbmi", "gfni"}
 FAMILIES = {  # best first
     target.name: target
     for target in [
-        Target("avx512", 64, 32, 1 << 20, 4, True, _X86, "icelake-server", _ICE_LAKE),
-        Target("avx512bw", 64, 32, 1 << 20, 0, False, _X86, "skylake-avx512", _V4),
-        Target("avx2-gfni", 32, 16, 1 << 20, 0, True, _X86, "x86-64-v3", _V3 | {"gfni"}),
-        Target("avx2", 32, 16, 1 << 19, 0, False, _X86, "x86-64-v3", _V3),
-        Target("neon", 16, 32, 1 << 19, 2, False, _ARM, "generic", frozenset({"neon"})),
-        Target("plain", 16, 16, 1 << 18, 0, False, _X86, "x86-64-v2", _V2),
+        Target("avx512", 64, 32, 4, True, _X86, "icelake-server", _ICE_LAKE),
+        Target("avx512bw", 64, 32, 0, False, _X86, "skylake-avx512", _V4),
+        Target("avx2-gfni", 32, 16, 0, True, _X86, "x86-64-v3", _V3 | {"gfni"}),
+        Target("avx2", 32, 16, 0, False, _X86, "x86-64-v3", _V3),
+        Target("neon", 16, 32, 2, False, _ARM, "generic", frozenset({"neon"})),
+        Target("plain", 16, 16, 0, False, _X86, "x86-64-v2", _V2),
     ]
 }
 
@@ -88,6 +109,7 @@ def _host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
+@cache
 def on_this_machine(name: str) -> Target:
     """Kernels shaped for the family `name`, using only those of its instructions that this machine has."""
     if name not in FAMILIES:
@@ -98,7 +120,8 @@ def on_this_machine(name: str) -> Target:
         features = _V2 & host
     elif name != "neon":
         features |= host & {"neon"}
-    return family._replace(triple=triple, cpu="x86-64" if triple.startswith("x86_64") else "", features=features)
+    cpu, tuning = "x86-64" if triple.startswith("x86_64") else "", processor() if name == best_family() else "generic"
+    return replace(family, triple=triple, cpu=cpu, features=features, tuning=tuning)
 
 
 def best_family() -> str:
@@ -107,11 +130,6 @@ def best_family() -> str:
 
 def processor() -> str:
     return llvm.get_host_cpu_name()
-
-
-def tuning(target: Target) -> str:
-    """The processor whose timings should guide instruction choice."""
-    return processor() if target == on_this_machine(best_family()) else "generic"
 
 
 @cache

@@ -1,32 +1,28 @@
 """Run a kernel's tasks on the caller's thread and, when there is enough work, on helpers.
 
-Threads claim tasks from a shared counter, in machine code. The caller comes back to Python every few
-hundredths of a second, to answer Ctrl-C and report progress.
+The caller comes back to Python every few hundredths of a second, to answer Ctrl-C and report progress.
 """
 
 import ctypes
 import os
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from queue import SimpleQueue
 
 import numpy as np
 
-from oddmul.cpu.compile import Kernel, kernel
-from oddmul.cpu.staging import BYTE, INDEX, LINE, Pointer, Value, Variable, function, least, loop, when
+from oddmul.cpu.compile import Kernel
+from oddmul.cpu.jobs import Job
+from oddmul.cpu.staging import LINE
 
 SHARE_FROM = 100e-6  # seconds of work; waking a helper takes about half of this
 TASK_SECONDS = 0.02  # the longest that a task should run
 _ROUND_SECONDS = 0.04
-_SPINS = 200_000  # about as long as a short sleep
-
-# The words of a job. Those that every thread writes have a cache line to themselves.
-_KERNEL, _ARGUMENTS, _STOP, _ARENA, _STRIDE, _TICKET, _NEXT, _DONE, _TOTAL = 0, 1, 2, 3, 4, 5, 16, 17, 18
-_Words = ctypes.c_int64 * 32
 
 
 class _PerThread(threading.local):
@@ -35,27 +31,16 @@ class _PerThread(threading.local):
     report: Callable[[float], None] | None = None
     on_torch = False
 
-    def scratch(self, size: int) -> int:
+    def scratch(self, code: Kernel, threads: int = 1) -> int:
+        size = code.scratch_bytes * threads
         if size > self.size:
             self.workspace = np.empty(size + LINE, np.uint8)
             self.address, self.size = -(-self.workspace.ctypes.data // LINE) * LINE, size
         return self.address
 
 
-class _Job:
-    """It keeps the arguments alive for as long as any thread may use them."""
-
-    def __init__(self, code: Kernel, arguments: bytes, arrays: Sequence[np.ndarray], tasks: int) -> None:
-        self.code, self.arrays, self.drain = code, arrays, kernel(_drain).call
-        self.arguments, self.words = ctypes.create_string_buffer(arguments), _Words()
-        self.words[_KERNEL : _STOP + 1] = [code.address, ctypes.addressof(self.arguments), tasks]
-
-    def work(self, quota: int) -> int:
-        return self.drain(self.words, quota, _here.scratch(self.code.scratch_bytes))
-
-
 _here = _PerThread()
-_jobs: SimpleQueue[_Job] = SimpleQueue()
+_jobs: SimpleQueue[Job] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 _chosen: int | None = None
 _forked = False
@@ -135,67 +120,58 @@ def run(
 
     `seconds` is a rough time on one thread, and `work` is what to report in all.
     """
-    arguments = struct.pack(f"{len(arrays) + len(integers)}q", *map(id, arrays), *integers)
     report = _here.report
     if tasks == 1:
-        total = code.call(arguments, 0, _here.scratch(code.scratch_bytes))
+        total = code.call(_packer(len(arrays) + len(integers))(*map(id, arrays), *integers), 0, _here.scratch(code))
         if report:
             report(work)
         return total
-    job, threads = _Job(code, arguments, arrays, tasks), min(tasks, threads_for(seconds))
+    job, threads = Job(code, (*map(id, arrays), *integers), arrays, tasks), min(tasks, threads_for(seconds))
     quota = max(1, int(tasks * _ROUND_SECONDS / max(seconds, SHARE_FROM)))
+    # Torch's workers spin between its operations, so threads of our own would fight them for cores.
     team = _torch_team() if _here.on_torch and threads > 1 and not _forked else None
     reported = 0
-    with _on_team(job, tasks, threads, quota, team) if team else _on_helpers(job, tasks, threads, quota) as advance:
+    try:
+        if team:
+            threads = min(threads, sys.modules["torch"].get_num_threads())
+        else:
+            _call_helpers(job, threads - 1)
         while reported < tasks:
-            done = advance()
+            if team:
+                job.on_team(team, threads, 2 * quota * threads, _here.scratch(code, threads))
+            elif not job.lead(quota, _here.scratch(code)) and not job.settle():
+                time.sleep(1e-5)
+            done = job.done
             if report:
                 report(work * (done - reported) / tasks)
             reported = done
-    return job.words[_TOTAL]
-
-
-@contextmanager
-def _on_helpers(job: _Job, tasks: int, threads: int, quota: int) -> Iterator[Callable[[], int]]:
-    settle = kernel(_settle).call
-
-    def advance() -> int:
-        if job.work(quota) < quota and not settle(job.words, tasks, None):
-            time.sleep(1e-5)
-        return job.words[_DONE]
-
-    while len(_helpers) < threads - 1:
-        helper = threading.Thread(target=_serve, args=(_jobs,), name="oddmul", daemon=True)
-        helper.start()
-        _helpers.append(helper)
-    try:
-        for _ in range(threads - 1):
-            _jobs.put(job)
-        yield advance
     finally:  # after Ctrl-C too, nothing may still be writing when the caller goes on
-        while not settle(job.words, tasks, None):
+        while not team and not job.settle():
             time.sleep(1e-4)
+    return job.total
 
 
-def _serve(jobs: SimpleQueue[_Job]) -> None:
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
+
+
+def _call_helpers(job: Job, count: int) -> None:
+    with suppress(RuntimeError):  # no thread can start while Python exits, or past the system's limit
+        while len(_helpers) < count:
+            helper = threading.Thread(target=_serve, args=(_jobs,), name="oddmul", daemon=True)
+            helper.start()
+            _helpers.append(helper)
+    for _ in _helpers[:count]:
+        _jobs.put(job)
+
+
+def _serve(jobs: SimpleQueue[Job]) -> None:
     while True:
-        jobs.get().work(1 << 62)
-
-
-@contextmanager
-def _on_team(job: _Job, tasks: int, threads: int, quota: int, team: Callable[..., None]) -> Iterator[Callable[[], int]]:
-    """Torch's workers spin between its operations, so threads of our own would fight them for cores."""
-    import torch
-
-    threads, words, stride = min(threads, torch.get_num_threads()), job.words, job.code.scratch_bytes
-
-    def advance() -> int:
-        words[_ARENA], words[_STRIDE], words[_TICKET] = _here.scratch(threads * stride), stride, 0
-        words[_NEXT], words[_STOP] = words[_DONE], min(tasks, words[_DONE] + 2 * quota * threads)
-        team(kernel(_team_member).address, words, threads, 0)
-        return words[_DONE]
-
-    yield advance
+        job = jobs.get()
+        with suppress(MemoryError):  # the caller then does the work
+            job.assist(_here.scratch(job.code))
+        del job
 
 
 @cache
@@ -208,35 +184,3 @@ def _torch_team() -> Callable[..., None] | None:
             signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
             return signature(("GOMP_parallel", library.dynlib))
     return None
-
-
-def _claim_and_run(job: Pointer, quota: Value | int, workspace: Pointer) -> Value:
-    ran, finished = Variable(0), Variable(job[_STOP] <= 0)
-    for _ in loop(0, quota, until=lambda: finished.value):
-        task = (job + _NEXT).fetch_add(1)
-        finished.value = task >= job[_STOP]
-        with when(~finished.value):
-            result = Pointer.at(job[_KERNEL], BYTE).run(Pointer.at(job[_ARGUMENTS], INDEX), task, workspace)
-            (job + _TOTAL).fetch_add(result)
-            (job + _DONE).fetch_add(1)
-            ran.value += 1
-    return ran.value
-
-
-def _drain() -> Value:
-    """Run up to a quota of tasks, and say how many there were."""
-    return _claim_and_run(function().arguments, function().task, function().workspace)
-
-
-def _team_member() -> None:
-    job = function().arguments
-    _claim_and_run(job, 1 << 62, Pointer.at(job[_ARENA] + (job + _TICKET).fetch_add(1) * job[_STRIDE], BYTE))
-
-
-def _settle() -> Value:
-    """Give up the tasks that nobody has claimed, wait a little for the others, and say whether all are over."""
-    job, tasks = function().arguments, function().task
-    (job + _DONE).fetch_add(tasks - least((job + _NEXT).fetch_add(tasks), tasks))
-    for _ in loop(0, _SPINS, until=lambda: (job + _DONE).load_shared() == tasks):
-        pass
-    return (job + _DONE).load_shared() == tasks

@@ -51,14 +51,10 @@ def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value
     return vector[0]
 
 
-def fold_each(combine: Callable[[list[Value], list[Value]], list[Value]], states: list[list[Value]]) -> list[Value]:
-    """Fold the lanes of several states, each a list of vectors, into one state with a lane for each."""
-    count, lanes = len(states), len(states[0][0])
-    state = [concatenate(parts) for parts in zip(*states)]
-    while lanes > 1:
-        lanes //= 2
-        low = [2 * lanes * each + lane for each in range(count) for lane in range(lanes)]
-        state = combine([x.shuffle(low) for x in state], [x.shuffle([lane + lanes for lane in low]) for x in state])
+def fold_runs(combine: Callable[[list[Value], list[Value]], list[Value]], state: list[Value], runs: int) -> list[Value]:
+    """Fold each of `runs` equal runs of lanes into one lane, in vectors that together make up a state."""
+    while (lanes := len(state[0])) > runs:
+        state = combine(*([x.shuffle(range(first, lanes, 2)) for x in state] for first in (0, 1)))
     return state
 
 

@@ -6,7 +6,7 @@ strides are read from the NumPy array object when the kernel runs.
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from oddmul.arrays import BFLOAT16
 from oddmul.cpu.staging import (
     BYTE,
     INDEX,
+    LINE,
     Index,
     Pointer,
     Value,
@@ -35,6 +36,7 @@ from oddmul.packed import Packed
 
 # NumPy's binary interface: after Python's object header come the data, the rank, the sizes and the strides.
 _DATA, _SHAPE, _STRIDES = (object.__basicsize__ // 8 + field for field in (0, 2, 3))
+_AHEAD = 2048  # bytes
 
 
 class Layout(NamedTuple):
@@ -51,14 +53,17 @@ class BitLayout(NamedTuple):
     flipped: bool
 
 
+_layout, _bit_layout = cache(Layout), cache(BitLayout)  # quicker to look up than to make, and then to compare
+
+
 def layout(array: np.ndarray) -> Layout:
     size, strides = array.itemsize, array.strides
     dense = strides[-1] == size or array.shape[-1] <= 1
-    return Layout(array.dtype, len(strides), dense, not dense and strides[-2] == size)
+    return _layout(array.dtype, len(strides), dense, not dense and strides[-2] == size)
 
 
 def bit_layout(bits: Packed) -> BitLayout:
-    return BitLayout(layout(bits.words), bits.transposed, bits.big, bits.flipped)
+    return _bit_layout(layout(bits.words), bits.transposed, bits.big, bits.flipped)
 
 
 class Arguments:
@@ -171,6 +176,15 @@ class Bits:
         """As `load`, but left in the stored bit order, and with rubbish after `count` bits."""
         octets = self.words.load(line, self._word(bit), 8 * size // self._word_bits, self._words(count)).view(BYTE)
         return octets ^ 0x80 if self.layout.flipped else octets
+
+    def prefetch_group(self, line: Value, bit: Value, lines: int, size: int) -> None:
+        """While `size` bytes at `bit` are read from each of these lines, start on as many that come later.
+
+        Short lines that follow one another are one stream, which the processor does not read far enough ahead.
+        """
+        start = self.at(line + lines, 0).view(BYTE) + (bit >> 3) * lines
+        for offset in range(0, lines * size, LINE):
+            (start + (offset + _AHEAD)).prefetch()
 
     def reorder(self, octets: Value) -> Value:
         """From the stored bit order to lowest first, or back."""

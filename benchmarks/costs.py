@@ -60,4 +60,5 @@ def table():
         memory = f"{temporaries(prepared(call, 4096)) / 2**20:.1f} MiB"
         yield f"| `{call.split('(')[0]}` | {' | '.join(map(duration, times))} | {memory} |"
     big = om.BitMatrix.from_packed(np.ones((16384, 2048), np.uint8), bitorder="little")
-    yield f"| `gf2.matmul`, temporaries at 16384 | | | | {temporaries(lambda: om.gf2.matmul(big, ~big)) / 2**20 - 32:.0f} MiB |"
+    memory = temporaries(lambda: om.gf2.matmul(big, big))
+    yield f"| `gf2.matmul` at 16384, by Strassen-Winograd | | | | {memory / 2**20:.0f} MiB |"

@@ -19,12 +19,14 @@ def duration(seconds):
 def row(result):
     aim = f"{result.target:g}x" if result.target else ""
     ratio = f"{result.ratio:.{2 if result.ratio < 2 else 1 if result.ratio < 20 else 0}f}x"
-    return f"| {result.job} | {duration(result.seconds)} | {result.peer} | {duration(result.peer_seconds)} | {ratio} | {aim} |"
+    cells = result.job, duration(result.seconds), result.peer, duration(result.peer_seconds), ratio, aim
+    return f"| {' | '.join(cells)} |"
 
 
 def publish(family, table):
     """Replace what stands between the family's two markers."""
-    machine = f"Measured on {target.processor()} with the `{target.current().name}` kernels, on {om.get_num_threads()} threads."
+    kernels, threads = target.current().name, om.get_num_threads()
+    machine = f"Measured on {target.processor()} with the `{kernels}` kernels, on {threads} threads."
     start, end = f"<!-- {family} -->", f"<!-- /{family} -->"
     before, rest = PAGE.read_text("utf-8").split(start)
     PAGE.write_text(f"{before}{start}\n{table}\n\n{machine}\n{end}{rest.split(end)[1]}", "utf-8")

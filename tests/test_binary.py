@@ -33,13 +33,13 @@ def test_any_shape(family, rng):
 def test_each_metric_on_transposed_operands(family, rng):
     for m, n, k in [*SEAMS[:2], (300, 600, 77), (129, 257, 513)]:
         x, y = draw(rng, m, n, k)
-        same(matmul(packed(x, "transposed"), packed(y.T, "plain")), k - 2 * distances(x, y))
+        same(matmul(packed(x.T, "words").T, packed(y.T, "words")), k - 2 * distances(x, y))
         same(tanimoto(packed(x, "plain"), packed(y, "plain")), similarities(x, y))
     x, y = draw(rng, 2, 77, 777)
     same(tanimoto(packed(x, "transposed"), packed(y, "offset")), similarities(x, y))
 
 
-@pytest.mark.parametrize("k", [504, 1024, 2**16 - 1, 2**16 + 8])
+@pytest.mark.parametrize("k", [504, 1024, 2**15 - 1, 2**16 - 1, 2**17 + 8])
 def test_the_largest_partial_sums_do_not_overflow(family, k):
     patterns = np.unpackbits(np.array([[0], [255], [0x11], [0xEE], [0x33], [0xCC]], np.uint8), axis=1)
     x = np.tile(patterns, k // 8 + 1)[:, :k].astype(bool)

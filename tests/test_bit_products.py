@@ -49,7 +49,8 @@ def test_any_shape(family, product, method, rng):
 
 def test_dense_gf2(family, rng):
     a, b = rng.random((300, 2300)) < 0.5, rng.random((2300, 600)) < 0.5
-    same(om.gf2.matmul(packed(a, "transposed"), packed(b, "transposed")), counts(a, b) % 2)
+    out = packed(np.ones((300, 600)), "words")
+    same(om.gf2.matmul(packed(a.T, "words").T, packed(b.T, "words").T, out=out), counts(a, b) % 2)
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)

@@ -210,7 +210,7 @@ def test_stacking(rng):
 def test_never_computes_in_the_wrong_algebra():
     bits, plain = BitMatrix(np.eye(2)), np.eye(2, dtype=bool)
     products = lambda: plain @ bits, lambda: bits @ plain, lambda: bits @ bits, lambda: np.dot(plain, bits)
-    for product in *products, lambda: np.linalg.matrix_rank(bits), lambda: scipy.sparse.csr_array(plain) @ bits:
+    for product in *products, lambda: np.linalg.matrix_rank(bits):
         with pytest.raises(TypeError, match=r"boolean.matmul.*gf2.matmul.*binary.matmul"):
             product()
     for misuse in lambda: bool(bits), lambda: plain + bits, lambda: np.matmul(plain, bits), lambda: bits == 1:

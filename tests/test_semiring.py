@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from holding import ORDERS, awkward_sizes, held, same
 
 import oddmul as om
@@ -134,7 +135,7 @@ def check_log(rng, dtype, shapes):
             a, b = (x * dtype(spread) for x in draw(rng, m, n, k, dtype, special))
             if special:
                 a[-1], b[:260, 0] = -np.inf, -np.inf
-            expected = definition(a.astype(float), b.astype(float), LOG)
+            expected = scipy.special.logsumexp(terms(a.astype(float), b.astype(float), LOG), axis=1)
             np.testing.assert_allclose(matmul(a, b, LOG), expected, 0, (100 + 100 * spread) * np.finfo(dtype).eps)
 
 

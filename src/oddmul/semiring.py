@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from oddmul import arrays, cpu, expression
-from oddmul.algebra import Algebra, algebra as make_algebra
+from oddmul.algebra import Algebra
+from oddmul.algebra import algebra as make_algebra
 from oddmul.cpu import semiring as kernels
 
 __all__ = ["LOG", "MAX_MIN", "MAX_PLUS", "MAX_TIMES", "MIN_MAX", "MIN_PLUS", "Semiring", "matmul"]
@@ -109,7 +110,7 @@ class Semiring:
         constants = [self._zero_in(result)]
         multiply = self._multiply.typed((operand, operand), constants, result)
         add = self._add.typed((result, result), constants, result)
-        infinity = int(constants[0]) if result.kind == "i" and math.isinf(self.zero) else 0  # type: ignore[call-overload]
+        infinity = int(constants[0]) if result.kind == "i" and math.isinf(self.zero) else 0
         self._algebras[a, b] = make_algebra(operand, result, multiply, add, infinity), expression.slots(constants)
         return self._algebras[a, b]
 

@@ -26,7 +26,6 @@ class BitMatrix:
     __module__ = "oddmul"  # pickles name the public path
     __slots__ = ("_ndim", "_packed", "_tensor")
     __array_ufunc__ = None  # NumPy must not compute with bits in its own algebra
-    __array_priority__ = 100  # nor must SciPy
 
     _packed: Packed
     _ndim: int

@@ -52,10 +52,11 @@ _kernels: dict[tuple, Kernel] = {}  # never emptied: jobs hold bare addresses of
 
 def kernel(body: Callable[..., Any], *parameters: Any) -> Kernel:
     """The kernel that `body(*parameters)` writes. The parameters are plain, hashable data."""
-    key = targets.current(), body, *parameters
+    target = targets.current()
+    key = target, body, *parameters
     if (found := _kernels.get(key)) is None:
         with _lock:
-            found = _kernels[key] = _kernels.get(key) or Kernel(*key)
+            found = _kernels[key] = _kernels.get(key) or Kernel(target, body, *parameters)
     return found
 
 

@@ -9,6 +9,7 @@ count, and the parities are put right once a row:
 """
 
 import itertools
+import operator
 from functools import cache
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class Recipe(NamedTuple):
     x: BitLayout
     y: BitLayout
     out: Layout
-    length: int  # the class of K: 0 below 2^16, 1 below 2^22, and 2 beyond
+    length: int  # the class of K: 0 below 2^15, 1 below 2^22, and 2 beyond
 
 
 def _score(recipe: Recipe, distance: Value, weights: Value | None, bits: Value) -> Value:
@@ -67,8 +68,13 @@ def _score(recipe: Recipe, distance: Value, weights: Value | None, bits: Value) 
 
 def _operands(arguments: Arguments, recipe: Recipe) -> tuple[Bits, Bits, Matrix, Value]:
     x, y, out = (arguments.matrix(form) for form in (recipe.x.words, recipe.y.words, recipe.out))
-    (bits,) = arguments.integers(1)
+    bits = arguments.integer()
     return Bits(recipe.x, x, out.rows, bits), Bits(recipe.y, y, out.columns, bits), out, bits
+
+
+def _on_words(recipe: Recipe) -> tuple[int, int]:
+    """A block that cuts an operand's lines must cut them between words."""
+    return 64 if recipe.x.transposed else 1, 64 if recipe.y.transposed else 1
 
 
 class _Counts(nest.Scheme):
@@ -104,7 +110,7 @@ class _Counts(nest.Scheme):
                 sums.value = [total + popcount(x) for total, x in zip(sums.value, (self.parities(words), words))]
             for term, total in zip(terms, sums.value):
                 before = term[first + i] * (k.start > 0).astype(self.number)
-                term[first + i] = before + fold_lanes(Value.__add__, total).astype(self.number)
+                term[first + i] = before + fold_lanes(operator.add, total).astype(self.number)
 
     def pack_right(self, k: Span, columns: Span) -> None:
         self.first_column = columns.start
@@ -154,8 +160,8 @@ class _Pairs(_Counts):
 
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
-        columns, depth = 4 * target.lanes(target.popcount_bytes), 2048
-        return Geometry(4, columns, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, target.vector_bytes * 15e9, 300)
+        width, depth, rate = 4 * target.lanes(target.popcount_bytes), 2048, target.vector_bytes * 15e9
+        return Geometry(4, width, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, rate, 300, _on_words(recipe))
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, geometry, recipe)
@@ -194,11 +200,11 @@ class _Pairs(_Counts):
         tile = Variable([[constant(0, self.lane, lanes)] * (width // lanes)] * height)
         for step in loop(0, ceiling(k.size, self.lane_bits), 2):
             ys = [[(panel + ((step + i) * width + j)).load(lanes) for i in (0, 1)] for j in range(0, width, lanes)]
-            xs = [[at[step + i].splat(lanes) for i in (0, 1)] for at in left]
-            tile.value = [
-                [total + popcount(majority(x[0] ^ y[0], x[1], y[1])) for total, y in zip(totals, ys)]
-                for totals, x in zip(tile.value, xs)
-            ]
+            rows = []
+            for totals, at in zip(tile.value, left):
+                x, parity = at[step].splat(lanes), at[step + 1].splat(lanes)
+                rows.append([pinned(sum_ + popcount(majority(x ^ y[0], parity, y[1]))) for sum_, y in zip(totals, ys)])
+            tile.value = rows
         for first in branches(k.start == 0):
             for r, totals in enumerate(tile.value):
                 for v, total in enumerate(totals):
@@ -221,9 +227,8 @@ class _Lookups(_Counts):
 
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
-        vectors, depth = 2 if target.registers < 32 else 4, 1024
-        columns = nest.PACKED_BYTES * 2 // depth
-        return Geometry(8, vectors * target.vector_bytes, 32, 1024, columns, depth, target.vector_bytes * 25e9, 300)
+        width, depth, rate = target.tile()[1] * target.vector_bytes, 1024, target.vector_bytes * 25e9
+        return Geometry(8, width, 32, 1024, nest.PACKED_BYTES * 2 // depth, depth, rate, 300, _on_words(recipe))
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         self.tables = arguments.pointer(BYTE)
@@ -346,7 +351,7 @@ def count(metric: str, x: Packed, y: Packed, out: np.ndarray) -> None:
     # Vectors run along the rows of the result, so they should be long, and if possible dense.
     if n < m if min(m, n) <= machine.vector_bytes // 2 else layout(out).columns_dense:
         x, y, out, m, n = y, x, out.T, n, m
-    length = (k >= 1 << 16) + (k >= 1 << 22)
+    length = (k >= 1 << 15) + (k >= 1 << 22)
     if m <= _FEW and not y.transposed:
         x, size = by_rows(x), min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
         recipe = Recipe(metric, bit_layout(x), bit_layout(y), layout(out), length)

@@ -42,6 +42,15 @@ def maximum(x: Value, y: Value) -> Value:
     return _extreme("llvm.maximum", greatest(y, x), x, y)
 
 
+def quick_minimum(x: Value, y: Value) -> Value:
+    """One instruction, for operands that are not NaN."""
+    return minimum(x, y) if target().has_nan_minimum else least(y, x)
+
+
+def quick_maximum(x: Value, y: Value) -> Value:
+    return maximum(x, y) if target().has_nan_minimum else greatest(y, x)
+
+
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return reduce(lambda total, c: multiply_add(total, x, c), coefficients[-2::-1], x.filled(coefficients[-1]))
 

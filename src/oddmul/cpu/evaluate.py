@@ -93,7 +93,7 @@ NUMPY: Operations = {
     "where": where,
 }
 
-WITHOUT_NAN: Operations = {**NUMPY, "minimum": lambda x, y: least(y, x), "maximum": lambda x, y: greatest(y, x)}
+WITHOUT_NAN: Operations = {**NUMPY, "minimum": elementary.quick_minimum, "maximum": elementary.quick_maximum}
 
 
 def by_multiplying(operations: Operations, one: Value) -> Operations:

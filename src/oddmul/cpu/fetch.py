@@ -97,7 +97,7 @@ def fetch_numbers(
     put: Callable[[Value, Value, Value], None],
     multiple: int = 1,
 ) -> None:
-    """Call `put(i, j, vector)` for each vector of a block, whose rows are filled up with zeros to `multiple` vectors."""
+    """Call `put(i, j, vector)` for each vector of a block. Rows are filled up with zeros to `multiple` vectors."""
     side = SEGMENT // source.stored.itemsize
     turned: Index = 0  # the columns that a transposing read can do, in all but the last few rows
     if source.layout.columns_dense and side <= lanes:

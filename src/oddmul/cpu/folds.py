@@ -8,7 +8,7 @@ import numpy as np
 from oddmul.algebra import Algebra, sole_operation
 from oddmul.cpu import elementary
 from oddmul.cpu.evaluate import NUMPY, Evaluator, Operations, by_multiplying, saturating
-from oddmul.cpu.staging import INDEX, Pointer, Value, constant, greatest, least, pinned, target, where
+from oddmul.cpu.staging import INDEX, Pointer, Value, constant, greatest, pinned, target, where
 from oddmul.cpu.stream import State
 from oddmul.cpu.target import Target
 from oddmul.cpu.views import Layout
@@ -104,7 +104,7 @@ class Winner(Sum):
         wins = self._beats(term, state[0], operations is self.careful)
         if operations is self.careful:
             return [where(wins, term, state[0]), where(wins, position, state[1])]
-        best = (least if self.algebra.selection == "minimum" else greatest)(term, state[0])
+        best = self.evaluate(self.algebra.add, (state[0], term), operations)
         return [best, where(wins, position, state[1])]
 
     def merge(self, first: State, second: State) -> State:

@@ -42,7 +42,7 @@ class Job:
         self.code, self.tasks, self._arrays = code, tasks, arrays
         self._lead, self._assist, self._settle = kernel(_lead).call, kernel(_assist).call, kernel(_settle).call
         words = self._words = (ctypes.c_int64 * (_HEADER + len(arguments)))()
-        words[_HEADER:] = arguments
+        words[_HEADER:] = list(arguments)
         words[:_ARENA] = [code.address, ctypes.addressof(words) + 8 * _HEADER, tasks, next(_serials), _NEWEST_ADDRESS]
 
     @property

@@ -5,6 +5,7 @@ cache while strips of the left pass by it, one register tile at a time. K is alw
 same places and taken in order, so results do not depend on the thread count.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
@@ -34,7 +35,6 @@ from oddmul.cpu.staging import (
 from oddmul.cpu.target import Target
 from oddmul.cpu.views import Arguments
 
-
 # The packed right operand. Each of its panels serves a whole strip from the nearest cache, so it need not fit
 # in the second level: on Zen 3, with 512 KiB there, this size was 4% quicker than 256 KiB.
 PACKED_BYTES = 1 << 20
@@ -49,8 +49,7 @@ class Geometry(NamedTuple):
     depth: int  # and a length of K
     rate: float  # terms a second on one thread, roughly
     cost: float = 0  # the work on each result, in terms
-    row_multiple: int = 0  # blocks start at multiples of these, if not just on whole tiles
-    column_multiple: int = 0
+    multiple: tuple[int, int] = 1, 1  # blocks start on whole tiles, and at multiples of these rows and columns
 
 
 class Span(NamedTuple):
@@ -155,7 +154,7 @@ def _plan(target: Target, cores: int, kind: type[Scheme], recipe: Any, m: int, n
     geometry = kind.geometry(target, recipe)
     seconds = members * estimate(geometry, m, n, k)
     sharing = threads.threads_for(seconds)
-    units = geometry.row_multiple or geometry.tile_rows, geometry.column_multiple or geometry.tile_columns
+    units = tuple(map(math.lcm, (geometry.tile_rows, geometry.tile_columns), geometry.multiple))
     down, across = ceiling(m, geometry.rows), ceiling(n, geometry.columns)
     while True:  # cut further until the blocks are short, and the threads get even shares
         height, width = ceiling(m, down * units[0]) * units[0], ceiling(n, across * units[1]) * units[1]

@@ -104,7 +104,9 @@ def pack(values: np.ndarray, rule: str) -> Packed | None:
         result = pack(values.T, rule)
         return result and result.T
     result = Packed(np.empty((len(values), (values.shape[1] + 7) // 8), np.uint8), values.shape[1])
-    return None if _run(_pack, (rule, form), (values, result.words), *values.shape, values.itemsize) else result
+    return (
+        None if _run(_pack, (rule, form), (values, result.words), len(values), result.bits, values.itemsize) else result
+    )
 
 
 def _unpack(form: BitLayout) -> None:
@@ -137,7 +139,7 @@ def _count(form: BitLayout) -> Value:
             for j, count in chunks(start, stop, 8 * size):
                 octets = source.load_stored(i, j, size) if count is None else source.load(i, j, size, count)
                 total.value += popcount(octets.view(WORD))
-    return fold_lanes(Value.__add__, total.value)
+    return fold_lanes(operator.add, total.value)
 
 
 def count_ones(bits: Packed) -> int:

@@ -3,6 +3,8 @@
 Nothing is packed, and the time follows the number of ones in A, so this suits sparse and very short A.
 """
 
+import operator
+
 from oddmul.cpu import target as targets
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
@@ -102,7 +104,7 @@ def _rows(operation: str, vectors: int, *forms: BitLayout) -> None:
                 for at, total in zip(places, tile.value):
                     at.store(total)
                 totals = [*tile.value[:-1], tile.value[-1] | where(each == passes - 1, padding, 0)]
-                missing.value |= ~tree(Value.__and__, totals)
+                missing.value |= ~tree(operator.and_, totals)
             fresh.value = constant(0, BOOL)
             if operation == "or":
                 full.value = ~any_lane(missing.value)

@@ -1,8 +1,9 @@
 """Semiring products: their scheme for the blocked nest, their streaming form, and the choice between them."""
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from oddmul.cpu.staging import (
     BOOL,
     INDEX,
     WORD,
+    Index,
     Value,
     Variable,
     branches,
     ceiling,
     chunks,
     constant,
+    index,
     loop,
     target,
     when,
@@ -44,7 +47,7 @@ class _Operands:
         self.batches = [arguments.matrix(form) for form in (recipe.left, recipe.right, *recipe.results)]
         self.dtype, self.lanes = recipe.algebra.operand, target().lanes(recipe.itemsize)
         (self.rows, self.columns), self.depth = self.batches[2].shape[-2:], self.batches[0].columns
-        self.members = math.prod(self.batches[2].shape[:-2])  # type: ignore[arg-type]
+        self.members: Index = reduce(operator.mul, self.batches[2].shape[:-2], index(1))
 
     def choose(self, member: Value) -> None:
         self.left, self.right, *self.outs = (batch.member(member) for batch in self.batches)
@@ -78,7 +81,7 @@ class _Numbers(_Operands, nest.Scheme):
         self.shape, self.panels = geometry, Panels(self.dtype, geometry, self.lanes)
         self.totals = [Totals(dtype, geometry.rows, geometry.columns) for dtype in self.fold.dtypes(recipe)]
         kind = shortcuts.choose(recipe)
-        self.shortcut = kind and kind(self.fold, self.panels)
+        self.shortcut = kind(self.fold, self.panels) if kind else None
 
     def pack_right(self, k: Span, columns: Span) -> None:
         def put(i: Value, j: Value, vector: Value) -> None:

@@ -4,6 +4,7 @@ A shortcut surveys the operands as they are packed. Where it cannot vouch for a 
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -23,6 +24,7 @@ from oddmul.cpu.staging import (
     greatest,
     least,
     loop,
+    pinned,
     scratch,
     unrolled,
     when,
@@ -72,7 +74,8 @@ class Panels:
             rows = []
             for states, at in zip(tile.value, lefts):
                 left = at[i].splat(lanes)
-                rows.append([step(state, left, right, position.value) for state, right in zip(states, rights)])
+                cells = zip(states, rights)
+                rows.append([list(map(pinned, step(state, left, right, position.value))) for state, right in cells])
             tile.value = rows
             position.value += 1
         return tile.value
@@ -115,7 +118,7 @@ class NoNan(Shortcut):
     def survey_left(self, rows: Value, depth: Value) -> None:
         lefts = self._corners(self.panels.left_vectors(rows, depth))
         terms = [self.fold.term(left, right, NUMPY) for left in lefts for right in self.rights]
-        self.safe = tree(Value.__and__, [term == term for term in terms])
+        self.safe = tree(operator.and_, [term == term for term in terms])
 
     def attempt(self, row: Value, column: Value, k: Span) -> Iterator[Tile]:
         def step(state: State, left: Value, right: Value, position: Value) -> State:
@@ -216,7 +219,7 @@ class Exponentials(Shortcut):
             for r, states in enumerate(sums)
         ]
         good = [(s >= self.trusted) & (scale < math.inf) for states in tile for scale, s in states]
-        with when(~any_lane(~tree(Value.__and__, good))):
+        with when(~any_lane(~tree(operator.and_, good))):
             yield tile
 
 

@@ -58,7 +58,7 @@ def _stream(kind: type[Dots], recipe: Any) -> None:
     arguments = Arguments()
     dots = kind(arguments, recipe)
     groups = ceiling(dots.columns, dots.group)
-    first, stop = arguments.span(*arguments.integers(1), groups * dots.members)
+    first, stop = arguments.span(arguments.integer(), groups * dots.members)
     for member in loop(first // groups, ceiling(stop, groups)):
         dots.choose(member)
         begin, end = (dots.group * (x - member * groups) for x in (first, stop))

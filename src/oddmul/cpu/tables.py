@@ -28,6 +28,7 @@ from oddmul.cpu.staging import (
     index,
     least,
     loop,
+    pinned,
     scratch,
     target,
     unrolled,
@@ -66,11 +67,9 @@ def _is_affine(target: Target, operation: str) -> bool:
 @cache
 def _geometry(target: Target, operation: str) -> Geometry:
     size, quick = target.vector_bytes, _is_affine(target, operation)
-    depth, vectors = 2048 if quick else 512, 2 if target.registers < 32 else 4
-    columns = nest.PACKED_BYTES // 2 // (depth // (8 if quick else 4))
-    return Geometry(
-        32, vectors * size, 8 * size, 4096, columns, depth, size * (600e9 if quick else 150e9), 300, 8 * size
-    )
+    depth, bits_a_byte, rate = (2048, 8, size * 600e9) if quick else (512, 4, size * 150e9)
+    columns = nest.PACKED_BYTES // 2 // (depth // bits_a_byte)
+    return Geometry(32, target.tile()[1] * size, 8 * size, 4096, columns, depth, rate, 300, (8 * size, 64))
 
 
 class _Tables(nest.Scheme):
@@ -152,15 +151,15 @@ class _Tables(nest.Scheme):
             starts = [panel + (halves * step + half) * width for half in range(halves)]
             planes = [[(start + j).load(size) for start in starts] for j in range(0, width, size)]
             rows = []
-            for byte, totals in enumerate(tile.value):
-                table = tables + (step * self.tile_bytes + byte) * SEGMENT
+            for b, totals in enumerate(tile.value):
+                table = tables + (step * self.tile_bytes + b) * SEGMENT
                 if self.affine:
                     low, high = table.view(WORD)[0], table.view(WORD)[1]
-                    terms = [affine(x, low) ^ affine(y, high) for x, y in planes]
+                    terms = (affine(x, low) ^ affine(y, high) for x, y in planes)
                 else:
                     entries = table.load(SEGMENT)
-                    terms = [lookup(entries, x) for (x,) in planes]
-                rows.append(list(map(self.add, totals, terms)))
+                    terms = (lookup(entries, x) for (x,) in planes)
+                rows.append([pinned(self.add(total, term)) for total, term in zip(totals, terms)])
             tile.value = rows
         for first in branches(k.start == 0):
             for place, totals in zip(places, tile.value):
@@ -175,12 +174,9 @@ class _Tables(nest.Scheme):
             for i, vector in enumerate(load_transposed(lambda byte: start + byte * self.totals.pitch, size)):  # noqa: B023
                 (turned + i * size).store(vector)
             for whole in branches(strip.size == 8 * size):
-                for i in loop(0, count):
-                    line, bits, result = (
-                        columns.start + j + i,
-                        None if whole else strip.size,
-                        (turned + i * size).load(size),
-                    )
+                for row in loop(0, count):
+                    line, bits = columns.start + j + row, None if whole else strip.size
+                    result = (turned + row * size).load(size)
                     if self.recipe.accumulate:
                         result = self.add(result, self.out.load(line, strip.start, size, bits))
                     self.out.store(line, strip.start, result, bits)

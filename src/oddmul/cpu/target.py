@@ -31,7 +31,7 @@ class Target:
     def tile(self, registers_per_cell: int = 1, spare: int = 0) -> tuple[int, int]:
         """Rows and vectors of the largest register tile that leaves room for its operands."""
         vectors = 4 if self.registers >= 32 and registers_per_cell == 1 else 2
-        free = self.registers - vectors - 2 - spare
+        free = self.registers - 2 * vectors - 1 - spare  # a row of operands, a row of terms, and one broadcast
         return max(1, free // (vectors * registers_per_cell)), vectors
 
     @property

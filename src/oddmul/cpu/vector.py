@@ -1,5 +1,6 @@
 """Operations across the lanes of vectors. Each has a portable form, which a target may override."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeVar
@@ -19,6 +20,7 @@ from oddmul.cpu.staging import (
     index,
     local,
     perform,
+    pinned,
     target,
     where,
 )
@@ -61,9 +63,9 @@ def fold_runs(combine: Callable[[list[Value], list[Value]], list[Value]], state:
 def any_lane(vector: Value) -> Value:
     """Whether any bit of `vector` is set."""
     if vector.dtype == BOOL and len(vector) < 8:
-        return fold_lanes(Value.__or__, vector)
+        return fold_lanes(operator.or_, vector)
     bits = vector.view(f"u{min(8, len(vector) // 8)}" if vector.dtype == BOOL else WORD)
-    return fold_lanes(Value.__or__, bits) != 0
+    return fold_lanes(operator.or_, bits) != 0
 
 
 def first_lanes(count: Index, lanes: int) -> Value:
@@ -84,7 +86,7 @@ def majority(x: Value, y: Value, z: Value) -> Value:
     if target().has_avx512 and len(x) * x.dtype.itemsize == 64:
         words = [v.view("uint32") for v in (x, y, z)]
         return call("llvm.x86.avx512.pternlog.d.512", *words, constant(0xE8, "int32")).view(x.dtype)
-    differ = y ^ z
+    differ = pinned(y ^ z)  # or LLVM rewrites the select as more instructions
     return (differ & x) | (~differ & y)
 
 
@@ -106,7 +108,7 @@ def affine(octets: Value, matrix: Value) -> Value:
     instruction = target().affine_instruction
     if instruction is None:
         rows = matrix.view(BYTE)
-        return tree(Value.__or__, [(popcount(octets & rows[7 - i]) & 1) << i for i in range(8)])
+        return tree(operator.or_, [(popcount(octets & rows[7 - i]) & 1) << i for i in range(8)])
     return _in_pieces(instruction, octets, matrix.splat(len(octets) // 8).view(BYTE), constant(0, BYTE))
 
 

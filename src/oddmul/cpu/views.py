@@ -76,12 +76,15 @@ class Arguments:
         self._taken += count
         return [function().arguments[i] for i in range(self._taken - count, self._taken)]
 
+    def integer(self) -> Value:
+        return self.integers(1)[0]
+
     def pointer(self, dtype: np.dtype) -> Pointer:
         """The start of a contiguous array."""
-        return Pointer.at(Pointer.at(*self.integers(1), INDEX)[_DATA], dtype)
+        return Pointer.at(Pointer.at(self.integer(), INDEX)[_DATA], dtype)
 
     def matrix(self, form: Layout) -> Matrix:
-        array = Pointer.at(*self.integers(1), INDEX)
+        array = Pointer.at(self.integer(), INDEX)
         shape, strides = ([Pointer.at(array[at], INDEX)[i] for i in range(form.ndim)] for at in (_SHAPE, _STRIDES))
         return Matrix(form, Pointer.at(array[_DATA], BYTE), shape, strides)
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/base
+	$(BIN)/oddmul demo
+
+test: lint
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench FAMILIES="gf2 boolean"` runs and rewrites only those.
+bench: .venv/dev .venv/bench
+	$(BIN)/python -m benchmarks --publish $(FAMILIES)
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev .venv/bench: .venv/base
+	$(BIN)/pip install -q -e ".[$(@F)]"
+	touch $@

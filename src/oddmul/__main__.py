@@ -1,0 +1,3 @@
+from oddmul.cli import main
+
+main()

@@ -1,0 +1,85 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from holding import counts, same
+
+import oddmul as om
+from oddmul import BitMatrix
+from oddmul.semiring import MIN_PLUS
+
+
+def is_tensor_of(result, expected):
+    assert isinstance(result, torch.Tensor)
+    same(result.numpy(), expected)
+
+
+def test_tensors_give_tensors(rng):
+    a, b = rng.random((300, 500)) < 0.05, rng.random((500, 400)) < 0.05
+    x, y = torch.from_numpy(a), torch.from_numpy(b)
+    is_tensor_of(om.binary.matmul(2 * x - 1, 2 * y - 1), (2 * a - 1) @ (2 * b - 1))
+    is_tensor_of(om.binary.hamming(x[0], a[1], dtype=torch.int16), (a[0] != a[1]).sum())
+    is_tensor_of(om.gf2.matmul(x, b).T[:9].to_dense(), counts(a, b).T[:9] % 2)
+    is_tensor_of(pickle.loads(pickle.dumps(om.vstack([a, x]))).to_dense(), np.vstack([a, a]))
+    words = BitMatrix(x).to_packed(bitorder="big")
+    is_tensor_of(BitMatrix.from_packed(words, bitorder="big", nbits=500).to_dense(), a)
+    is_tensor_of(BitMatrix(a).to(torch.device("cpu")).to("cpu").to_dense(), a)
+    is_tensor_of(BitMatrix(x)[torch.tensor([2, 0])].to_dense(), a[[2, 0]])
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_semirings_on_torchs_threads(count, rng):
+    a, before = torch.from_numpy(rng.random((150, 200), np.float32)), torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        values, positions = om.semiring.matmul(a, a.T, MIN_PLUS, return_witness=True)
+        assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(before)
+    expected = (a[:, :, None] + a.T).min(1)
+    is_tensor_of(values, expected.values)
+    is_tensor_of(positions, expected.indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_signs_of_weights(dtype):
+    weights = torch.tensor([[0.0, -0.0, 1e-4, -1e-4]], dtype=dtype, requires_grad=True)
+    is_tensor_of(BitMatrix.from_signs(weights).to_dense(), [[1, 1, 1, 0]])
+    with pytest.raises(ValueError, match="NaN"):
+        BitMatrix.from_signs(weights / 0)
+
+
+def test_gradients_are_never_silently_dropped():
+    a = torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(ValueError, match=r"a\.detach\(\)"):
+        om.semiring.matmul(a, a, MIN_PLUS)
+    with torch.no_grad():
+        is_tensor_of(om.semiring.matmul(a, a, MIN_PLUS), [[2, 2], [2, 2]])
+    saved = torch.ones(2, 2)
+    loss = (a * saved).sum()
+    assert om.semiring.matmul(saved, saved, MIN_PLUS, out=saved) is saved
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_out_under_inference_mode():
+    with torch.inference_mode():
+        is_tensor_of(om.binary.hamming(torch.eye(2), torch.eye(2), out=torch.empty(2, 2)), [[0, 2], [2, 0]])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: BitMatrix(x.to("meta")), ValueError, r'\.to\("cpu"\)'),
+        (lambda x: BitMatrix(x).to("meta"), ValueError, "CPU only"),
+        (lambda x: BitMatrix(x.to_sparse()), TypeError, "sparse tensor"),
+        (lambda x: x @ BitMatrix(x), TypeError, "three algebras"),
+        (lambda x: om.binary.hamming(x, x, out=x.clone().requires_grad_()), ValueError, "requires gradients"),
+        (lambda x: om.binary.hamming(x, x, out=x[:1].expand(2, 2)), ValueError, "overlaps"),
+        (lambda x: om.semiring.matmul(x.bfloat16(), x, MIN_PLUS), TypeError, "bfloat16"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.eye(2))

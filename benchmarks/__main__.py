@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks import harness, report
 
-FAMILIES = ["binary", "gf2", "boolean", "semiring", "packing", "costs"]
+FAMILIES = list(report.pages())
 
 
 def lines(module, match):

@@ -6,9 +6,15 @@ from pathlib import Path
 import oddmul as om
 from oddmul.cpu import target
 
-PAGE = Path(__file__).parents[1] / "docs" / "speed.md"
-CHART = PAGE.with_name("speed.svg")
+DOCS = Path(__file__).parents[1] / "docs"
+CHART = DOCS / "speed.svg"
 HEADER = "| Job | oddmul | Fastest peer | Its time | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
+
+
+def pages():
+    """The page on which each family's table stands, between `<!-- family -->` and `<!-- /family -->`."""
+    ordered = sorted(DOCS.glob("*.md"), key=lambda page: (page.name != "speed.md", page.name))
+    return {family: page for page in ordered for family in re.findall(r"<!-- (\w+) -->", page.read_text("utf-8"))}
 
 
 def duration(seconds):
@@ -28,14 +34,16 @@ def publish(family, table):
     kernels, threads = target.current().name, om.get_num_threads()
     machine = f"Measured on {target.processor()} with the `{kernels}` kernels, on {threads} threads."
     start, end = f"<!-- {family} -->", f"<!-- /{family} -->"
-    before, rest = PAGE.read_text("utf-8").split(start)
-    PAGE.write_text(f"{before}{start}\n{table}\n\n{machine}\n{end}{rest.split(end)[1]}", "utf-8")
+    page = pages()[family]
+    before, rest = page.read_text("utf-8").split(start)
+    page.write_text(f"{before}{start}\n{table}\n\n{machine}\n{end}{rest.split(end)[1]}", "utf-8")
 
 
 def draw():
     import matplotlib.pyplot as plt
 
-    rows = re.findall(r"^\| (.+?) \| .+? \| (.+?) \| .+? \| ([\d.]+)x \| ([\d.]+)x \|$", PAGE.read_text("utf-8"), re.M)
+    text = "".join(page.read_text("utf-8") for page in dict.fromkeys(pages().values()))
+    rows = re.findall(r"^\| (.+?) \| .+? \| (.+?) \| .+? \| ([\d.]+)x \| ([\d.]+)x \|$", text, re.M)
     labels, ratios = [f"{job}  ({peer})" for job, peer, *_ in rows], [float(row[2]) for row in rows]
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "oddmul", "font.size": 9}):
         figure, axes = plt.subplots(figsize=(9, 0.8 + 0.22 * len(rows)), layout="constrained")

@@ -42,7 +42,6 @@ class Sum:
     """The state is the sum so far."""
 
     spare = 0  # registers that a step needs besides the state
-    unroll = 4  # steps a round in a quick tile, if that leaves LLVM enough registers
 
     def __init__(self, recipe: Recipe, slots: Pointer) -> None:
         self.recipe, self.algebra = recipe, recipe.algebra
@@ -87,7 +86,7 @@ class Sum:
 class Winner(Sum):
     """The state is the best term and its position. As in `np.argmin`, the first NaN beats everything."""
 
-    spare, unroll = 2, 1
+    spare = 2
 
     @staticmethod
     def dtypes(recipe: Recipe) -> tuple[np.dtype, ...]:

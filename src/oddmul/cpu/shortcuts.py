@@ -26,6 +26,7 @@ from oddmul.cpu.staging import (
     loop,
     pinned,
     scratch,
+    target,
     unrolled,
     when,
     where,
@@ -62,14 +63,14 @@ class Panels:
             yield (self._right + i).load(self.lanes)
 
     def fold(
-        self, row: Value, column: Value, k: Span, start: State, step: Callable[..., State], unroll: int = 1
+        self, row: Value, column: Value, k: Span, start: State, step: Callable[..., State], quick: bool = False
     ) -> Tile:
         """The register tile: `state = step(state, left, right, position)` in each cell, for each position in `k`."""
         height, width, lanes = self.shape.tile_rows, self.shape.tile_columns, self.lanes
         lefts, panel = [self.left(row + r) for r in range(height)], self.right(column, 0, k.size)
         tile = Variable([[start] * (width // lanes)] * height)
         position = Variable(k.start.astype(start[-1].dtype).splat(lanes))  # only a witness, kept last, uses it
-        for i in unrolled(0, k.size, unroll):
+        for i in unrolled(0, k.size, target().unroll if quick and len(start) == 1 else 1):
             rights = [(panel + (i * width + j)).load(lanes) for j in range(0, width, lanes)]
             rows = []
             for states, at in zip(tile.value, lefts):
@@ -126,7 +127,7 @@ class NoNan(Shortcut):
 
         with when(self.safe):
             balanced = self.fold.balanced(WITHOUT_NAN, self.panels.lanes)
-            yield self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, self.fold.unroll)
+            yield self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, quick=True)
 
 
 class SmallIntegers(Shortcut):
@@ -156,7 +157,7 @@ class SmallIntegers(Shortcut):
             return where(bring_in(best, infinity // 3) == best, best, infinity)
 
         with when(self.safe):
-            tile = self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, self.fold.unroll)
+            tile = self.panels.fold(row, column, k, self.fold.start(self.panels.lanes), step, quick=True)
             yield [[[restored(state[0]), *state[1:]] for state in states] for states in tile]
 
 
@@ -210,7 +211,7 @@ class Exponentials(Shortcut):
             return [elementary.multiply_add(left, right, state[0])]
 
         lanes = self.panels.lanes
-        sums = self.powers.fold(row, column, k, [constant(0, self.fold.algebra.result, lanes)], step)
+        sums = self.powers.fold(row, column, k, [constant(0, self.fold.algebra.result, lanes)], step, quick=True)
         tile = [
             [
                 [self.row_scales[row + r] + (self.column_scales + (column + v * lanes)).load(lanes), s]

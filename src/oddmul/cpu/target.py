@@ -35,6 +35,11 @@ class Target:
         return max(1, free // (vectors * registers_per_cell)), vectors
 
     @property
+    def unroll(self) -> int:
+        """Steps a round in a tile's loop. Only wide x86 is held back by decoding; elsewhere unrolling just spills."""
+        return 4 if self.vector_bytes >= 32 else 1
+
+    @property
     def shuffle(self) -> tuple[int, str] | None:
         """Bytes and name of the widest instruction that looks bytes up in 16-byte tables."""
         widest_first = [

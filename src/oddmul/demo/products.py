@@ -1,29 +1,10 @@
-"""Small, recognisable problems for `oddmul demo`, each solved by oddmul and by the best plain NumPy."""
-
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+"""A problem for each of the dense products."""
 
 import numpy as np
 from numpy.random import Generator
 
 import oddmul as om
-
-
-class Problem(NamedTuple):
-    function: str
-    title: str
-    solve: Callable[[], Any]
-    solve_with_numpy: Callable[[], np.ndarray]
-    describe: Callable[[np.ndarray], str]
-
-
-class Outcome(NamedTuple):
-    function: str
-    title: str
-    answer: str
-    seconds: float
-    numpy_seconds: float
+from oddmul.demo.problem import Problem
 
 
 def _blas(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -110,21 +91,4 @@ def _cheapest_flights(rng: Generator) -> Problem:
     )
 
 
-def _timed(solve: Callable[[], Any]) -> tuple[np.ndarray, float]:
-    """The best of three, so that compiling is not counted."""
-    time.sleep(0.15)  # lets the other side's threads stop spinning
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        result = solve()
-        times.append(time.perf_counter() - start)
-    return np.asarray(result), min(times)
-
-
-def run() -> Iterator[Outcome]:
-    for make in _near_duplicates, _hadamard, _similar_molecules, _friends_of_friends, _syndromes, _cheapest_flights:
-        problem = make(np.random.default_rng(0))
-        (result, seconds), (expected, numpy_seconds) = _timed(problem.solve), _timed(problem.solve_with_numpy)
-        if not np.array_equal(result, expected):
-            raise RuntimeError(f"oddmul.{problem.function} and NumPy disagree; please report this with `oddmul info`")
-        yield Outcome(problem.function, problem.title, problem.describe(result), seconds, numpy_seconds)
+PROBLEMS = [_near_duplicates, _hadamard, _similar_molecules, _friends_of_friends, _syndromes, _cheapest_flights]

@@ -42,7 +42,8 @@ def test_the_register_tile_uses_the_familys_instructions_and_does_not_spill(fami
     machine = compile.machine(real)
     assembly = machine.emit_assembly(compile.optimised(compile.write(real, *wanted[0])[0], machine))
     instruction = INSTRUCTIONS[family.name][list(CALLS).index(call)]
-    tile = max(inner_loops(assembly), key=lambda loop: (len(re.findall(instruction, loop)), -len(loop)))
+    quick = (loop for loop in inner_loops(assembly) if "unord" not in loop)  # the careful tile also looks for NaN
+    tile = max(quick, key=lambda loop: len(re.findall(instruction, loop)))
     assert len(re.findall(instruction, tile)) >= 8
     assert not re.findall(r"mm\d+, -?\d*\(%rsp\)|st[rp]\sq.*\[sp", tile)
 

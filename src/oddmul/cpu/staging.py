@@ -325,6 +325,10 @@ class Pointer:
         """Add atomically, and give what was there before."""
         return Value(_builder().atomic_rmw("add", self.ir, index(amount).ir, "seq_cst"), INDEX)
 
+    def exchange(self, value: Index) -> Value:
+        """Store atomically, after all earlier stores, and give what was there before."""
+        return Value(_builder().atomic_rmw("xchg", self.ir, index(value).ir, "acq_rel"), INDEX)
+
     def load_shared(self) -> Value:
         """What another thread last stored."""
         return Value(_builder().load_atomic(self.ir, "acquire", 8, typ=_type(INDEX)), INDEX)

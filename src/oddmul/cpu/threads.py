@@ -30,6 +30,7 @@ class _PerThread(threading.local):
     address = size = 0
     report: Callable[[float], None] | None = None
     on_torch = False
+    limit = sys.maxsize
 
     def scratch(self, code: Kernel, threads: int = 1) -> int:
         size = code.scratch_bytes * threads
@@ -69,7 +70,7 @@ def _default_threads() -> int:
 
 def get_num_threads() -> int:
     """The most threads that one call uses, the caller's included."""
-    return _chosen or _default_threads()
+    return min(_here.limit, _chosen or _default_threads())
 
 
 def set_num_threads(n: int) -> None:
@@ -91,6 +92,16 @@ def settings(report: Callable[[float], None] | None, on_torch: bool) -> Iterator
         yield
     finally:
         _here.report, _here.on_torch = before
+
+
+@contextmanager
+def limited(count: int) -> Iterator[None]:
+    """Within this block, calls made on this thread use at most `count` threads."""
+    before, _here.limit = _here.limit, max(1, min(_here.limit, count))
+    try:
+        yield
+    finally:
+        _here.limit = before
 
 
 def threads_for(seconds: float) -> int:

@@ -1,0 +1,5 @@
+"""Layers and operators for torch."""
+
+from oddmul.extras import require
+
+require("torch")

@@ -1,11 +1,14 @@
 """NumPy arrays and torch tensors, on their way in and out. Neither torch nor SciPy is imported here."""
 
 import sys
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+P = ParamSpec("P")
+R = TypeVar("R")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
 
 
@@ -55,6 +58,34 @@ def _from_other(x: Any, name: str) -> np.ndarray:
 
 def to_tensor(array: np.ndarray) -> Any:
     return sys.modules["torch"].from_numpy(array)
+
+
+def outward(array: np.ndarray, tensor: bool) -> Any:
+    """A result as the kind that the user passed in."""
+    return to_tensor(array) if tensor else array if array.ndim else array[()]
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep `torch.compile` out of a public function: it would swap the arrays that kernels read for its own."""
+    disabled: list[Callable[P, R]] = []
+
+    @wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **options)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*arguments, **options)
+
+    return call
+
+
+def to_integer(value: Any, name: str, lowest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} is {value!r}; pass a whole number")
+    if value < lowest:
+        raise ValueError(f"{name} is {value}; pass {lowest} or more")
+    return int(value)
 
 
 def to_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
@@ -117,7 +148,7 @@ def result_buffer(out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtyp
 def deliver(result: np.ndarray, out: Any, array: np.ndarray | None, tensor: bool) -> Any:
     """Hand `result` to the user: in their `out`, whose array is `array`, or as the kind they passed in."""
     if array is None:
-        return to_tensor(result) if tensor else result if result.ndim else result[()]
+        return outward(result, tensor)
     if result is not array:
         array[...] = result
     if is_tensor(out):  # autograd must notice if it had saved the old contents

@@ -13,7 +13,7 @@ class Packed(NamedTuple):
     Bits past the end of a line may hold anything. Kernels never count them and never change them.
     """
 
-    words: np.ndarray  # two dimensions, unsigned, any strides
+    words: np.ndarray  # unsigned, with any strides; more than two dimensions make a batch
     bits: int
     transposed: bool = False
     big: bool = False  # the first bit of a word is its highest
@@ -36,7 +36,7 @@ class Packed(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.bits, len(self.words)) if self.transposed else (len(self.words), self.bits)
+        return (self.bits, self.words.shape[-2]) if self.transposed else (self.words.shape[-2], self.bits)
 
     @property
     def T(self) -> Packed:

@@ -24,16 +24,16 @@ class BitMatrix:
     """
 
     __module__ = "oddmul"  # pickles name the public path
-    __slots__ = ("_ndim", "_packed", "_tensor")
+    __slots__ = ("_ndim", "_packed", "_shape", "_tensor")
     __array_ufunc__ = None  # NumPy must not compute with bits in its own algebra
-
-    _packed: Packed
-    _ndim: int
-    _tensor: bool
 
     def __init__(self, values: Any) -> None:
         source = values.copy() if isinstance(values, BitMatrix) else as_bits(values, "values")
-        self._packed, self._ndim, self._tensor = source._packed, source._ndim, source._tensor
+        self._hold(source._packed, source._ndim, source._tensor)
+
+    def _hold(self, packed: Packed, ndim: int, tensor: bool) -> BitMatrix:
+        self._packed, self._ndim, self._tensor, self._shape = packed, ndim, tensor, packed.shape[2 - ndim :]
+        return self
 
     @staticmethod
     def from_signs(x: Any) -> BitMatrix:
@@ -41,6 +41,7 @@ class BitMatrix:
         return _read(x, "x", "signs")
 
     @staticmethod
+    @arrays.untraced
     def from_packed(data: Any, *, bitorder: str, nbits: int | None = None, offset: int | None = None) -> BitMatrix:
         """Borrow rows of packed bytes or words, without copying or scanning them.
 
@@ -54,7 +55,7 @@ class BitMatrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._packed.shape[2 - self._ndim :]
+        return self._shape
 
     @property
     def ndim(self) -> int:
@@ -69,24 +70,28 @@ class BitMatrix:
         """The transpose, as a view."""
         return wrap(self._packed.T, 2, self._tensor) if self._ndim == 2 else self
 
+    @arrays.untraced
     def count(self) -> int:
         """The number of ones."""
         return packing.count_ones(self._packed)
 
+    @arrays.untraced
     def copy(self) -> BitMatrix:
         """A copy in memory of its own, packed by rows."""
         return wrap(packing.copy(Packed.empty(*self._packed.shape), self._packed), self._ndim, self._tensor)
 
+    @arrays.untraced
     def to_dense(self) -> Any:
         """Zeros and ones as uint8: a tensor if this matrix came from one, or else an array."""
         with cpu.running(tensors=self._tensor):
-            return self._outward(np.asarray(self))
+            return arrays.to_tensor(np.asarray(self)) if self._tensor else np.asarray(self)
 
+    @arrays.untraced
     def to_packed(self, *, bitorder: str) -> Any:
         """A new uint8 array, or tensor, of the rows, as `np.packbits` would give with this `bitorder`."""
         result = Packed.empty(*self._packed.shape)._replace(big=reading.is_big(bitorder))
         words = packing.copy(result, self._packed).words
-        return self._outward(words if self._ndim == 2 else words[0])
+        return arrays.outward(words if self._ndim == 2 else words[0], self._tensor)
 
     def to(self, device: Any) -> BitMatrix:
         """This matrix on a device, which must be the CPU. After a `torch.device`, its results are tensors."""
@@ -95,9 +100,7 @@ class BitMatrix:
         arrays.require_cpu(importlib.import_module("torch").device(device), "device")
         return wrap(self._packed, self._ndim, True)
 
-    def _outward(self, array: np.ndarray) -> Any:
-        return arrays.to_tensor(array) if self._tensor else array
-
+    @arrays.untraced
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a BitMatrix is packed, so it cannot become an array without a copy")
@@ -116,11 +119,13 @@ class BitMatrix:
     def __iter__(self) -> Iterator[Any]:
         return iter(np.asarray(self).tolist()) if self._ndim == 1 else (self[i] for i in range(len(self)))
 
+    @arrays.untraced
     def __getitem__(self, key: Any) -> Any:
         """As in NumPy. A single element is an `int`, and a slice of rows borrows this matrix's memory."""
         chosen = indexing.select(self._packed, self._ndim, key)
         return chosen if isinstance(chosen, int) else wrap(*chosen, self._tensor)
 
+    @arrays.untraced
     def _combine(self, operation: str, *others: Any) -> BitMatrix:
         operands = [self, *(as_bits(other, "the other operand") for other in others)]
         if operands[-1].shape != self.shape:
@@ -180,8 +185,8 @@ class BitMatrix:
     def __setstate__(self, state: tuple) -> None:
         if state[0] != _PICKLE_FORMAT:
             raise ValueError(f"this BitMatrix was pickled in format {state[0]}; a newer oddmul is needed to read it")
-        _, words, bits, transposed, self._ndim, self._tensor = state
-        self._packed = reading.read_packed(words, "little", bits, None)[0]._replace(transposed=transposed)
+        _, words, bits, transposed, ndim, tensor = state
+        self._hold(reading.read_packed(words, "little", bits, None)[0]._replace(transposed=transposed), ndim, tensor)
 
 
 def _unpacked(x: Any) -> Any:
@@ -191,11 +196,10 @@ def _unpacked(x: Any) -> Any:
 
 
 def wrap(packed: Packed, ndim: int, tensor: bool) -> BitMatrix:
-    matrix = object.__new__(BitMatrix)
-    matrix._packed, matrix._ndim, matrix._tensor = packed, ndim, tensor
-    return matrix
+    return object.__new__(BitMatrix)._hold(packed, ndim, tensor)
 
 
+@arrays.untraced
 def _read(values: Any, name: str, rule: str) -> BitMatrix:
     tensor = arrays.is_tensor(values)
     with cpu.running(tensors=tensor):
@@ -207,6 +211,7 @@ def as_bits(x: Any, name: str, rule: str = "bits") -> BitMatrix:
     return x if isinstance(x, BitMatrix) else _read(x, name, rule)
 
 
+@arrays.untraced
 def _stack(matrices: Iterable[Any], sideways: bool) -> BitMatrix:
     parts = [as_bits(x, f"matrices[{i}]") for i, x in enumerate(matrices)]
     if not parts:

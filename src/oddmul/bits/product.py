@@ -11,6 +11,7 @@ from oddmul.cpu import bit_products, packing
 _METHODS = ("auto", "four_russians", "rows")
 
 
+@arrays.untraced
 def matmul(operation: str, a: Any, b: Any, out: BitMatrix | None, method: str, progress: bool) -> BitMatrix:
     if method not in _METHODS:
         raise ValueError(f"method is {method!r}; choose one of {', '.join(map(repr, _METHODS))}")

@@ -3,7 +3,6 @@
 Each reader also gives the number of dimensions. A vector is held as one row, and a scalar as one bit.
 """
 
-import operator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,23 +35,24 @@ def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
     if rule == "bits" and arrays.is_sparse(values):
         return _read_sparse(values, name), values.ndim
     array = arrays.to_numpy(values, name)
-    if rule != "bits" and array.dtype.kind == "b":
+    return pack(_as_matrix(array, name), array, name, rule), array.ndim
+
+
+def pack(matrix: np.ndarray, original: np.ndarray, name: str, rule: str) -> Packed:
+    """Pack `matrix`, which holds the values of the user's `original`, or say where that breaks the rule."""
+    if rule != "bits" and matrix.dtype.kind == "b":
         raise TypeError(
             f"{name} holds booleans, which have no sign; pass BitMatrix({name}) for True as +1, False as -1"
         )
-    packed = packing.pack(_as_matrix(array, name), rule)
-    if packed is not None:
-        return packed, array.ndim
-    matrix = _as_matrix(array, name)
-    step = max(1, 2**20 // matrix.shape[1])
-    for start in range(0, len(matrix), step):  # look for the culprit a piece at a time
-        piece = matrix[start : start + step]
+    if (packed := packing.pack(matrix, rule)) is not None:
+        return packed
+    for start in range(0, original.size, 1 << 20):  # look for the culprit a piece at a time
+        piece = original.flat[start : start + (1 << 20)]
         if piece.dtype == arrays.BFLOAT16:
             piece = (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         bad = np.isnan(piece) if rule == "signs" else (piece != 1) & (piece != (0 if rule == "bits" else -1))
         if bad.any():
-            i, j = np.unravel_index(bad.argmax(), bad.shape)
-            _refuse(name, piece[i, j], (start + i, j)[2 - array.ndim :], rule)
+            _refuse(name, piece[bad.argmax()], np.unravel_index(start + bad.argmax(), original.shape), rule)
     raise ValueError(f"{name} changed while it was being read")
 
 
@@ -108,11 +108,8 @@ def read_packed(data: Any, bitorder: str, nbits: int | None, offset: int | None)
         raise ValueError(f"offset is {offset!r}, but data has dtype {array.dtype}; only int8 data has an offset")
     words = _as_matrix(array, "data").view(f"{array.dtype.byteorder}u{array.itemsize}")
     size = 8 * words.itemsize
-    try:
-        bits = size * words.shape[1] if nbits is None else operator.index(nbits)
-    except TypeError:
-        raise TypeError(f"nbits is {nbits!r}; pass a whole number") from None
-    if not 0 <= bits <= size * words.shape[1]:
+    bits = size * words.shape[1] if nbits is None else arrays.to_integer(nbits, "nbits", 0)
+    if bits > size * words.shape[1]:
         raise ValueError(
             f"nbits is {bits}, but a row of data holds {size * words.shape[1]} bits; pass no more than that"
         )

@@ -10,20 +10,23 @@ count, and the parities are put right once a row:
 
 import itertools
 import operator
+from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oddmul.cpu import nest, stream
 from oddmul.cpu import target as targets
-from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes, prefetch
+from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
 from oddmul.cpu.nest import Geometry, Span, Totals
 from oddmul.cpu.packing import by_rows
+from oddmul.cpu.sinks import Counted, Scores, Sink
 from oddmul.cpu.staging import (
     BYTE,
     LINE,
     WORD,
+    Index,
     Pointer,
     Value,
     Variable,
@@ -32,7 +35,6 @@ from oddmul.cpu.staging import (
     ceiling,
     chunks,
     constant,
-    greatest,
     least,
     loop,
     pinned,
@@ -43,33 +45,38 @@ from oddmul.cpu.staging import (
 from oddmul.cpu.stream import State
 from oddmul.cpu.target import Target
 from oddmul.cpu.vector import SEGMENT, concatenate, fold_lanes, load_transposed, lookup, majority, popcount, split
-from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, Matrix, bit_layout, first_bits, layout
+from oddmul.cpu.views import Arguments, BitLayout, Bits, bit_layout, first_bits, layout
 from oddmul.packed import Packed
 
 _FETCHED = 2 * BIT_ROWS  # rows fetched at a time
 
 
 class Recipe(NamedTuple):
-    metric: str  # "hamming", "signs" or "tanimoto"
     x: BitLayout
     y: BitLayout
-    out: Layout
     length: int  # the class of K: 0 below 2^15, 1 below 2^22, and 2 beyond
+    weights: bool  # whether the sink needs the rows' own counts of ones
+    sink: type[Sink]
+    form: Any  # the sink's compile-time data
+
+    @property
+    def number(self) -> np.dtype:
+        return np.dtype("int32" if self.length < 2 else "int64")
 
 
-def _score(recipe: Recipe, distance: Value, weights: Value | None, bits: Value) -> Value:
-    """From the distance, and for Tanimoto the sum of both rows' weights, to the result."""
-    dtype = recipe.out.dtype.newbyteorder("=")
-    if weights is not None:
-        exact = dtype if recipe.length < 2 else np.dtype("float64")
-        return ((weights - distance).astype(exact) / greatest(weights + distance, 1).astype(exact)).astype(dtype)
-    return (distance if recipe.metric == "hamming" else bits.astype(distance.dtype) - 2 * distance).astype(dtype)
+class _Operands:
+    """The arguments that both loops take."""
 
+    def __init__(self, arguments: Arguments, recipe: Recipe) -> None:
+        self.recipe, self.batches = recipe, [arguments.matrix(form.words) for form in (recipe.x, recipe.y)]
+        self.sink = recipe.sink(arguments, recipe.form)
+        self.rows, self.columns, self.depth = arguments.integers(3)
+        self.members: Index = self.batches[0].members
 
-def _operands(arguments: Arguments, recipe: Recipe) -> tuple[Bits, Bits, Matrix, Value]:
-    x, y, out = (arguments.matrix(form) for form in (recipe.x.words, recipe.y.words, recipe.out))
-    bits = arguments.integer()
-    return Bits(recipe.x, x, out.rows, bits), Bits(recipe.y, y, out.columns, bits), out, bits
+    def choose(self, member: Value) -> None:
+        self.x = Bits(self.recipe.x, self.batches[0].member(member), self.rows, self.depth)
+        self.y = Bits(self.recipe.y, self.batches[1].member(member), self.columns, self.depth)
+        self.sink.choose(member)
 
 
 def _on_words(recipe: Recipe) -> tuple[int, int]:
@@ -77,18 +84,17 @@ def _on_words(recipe: Recipe) -> tuple[int, int]:
     return 64 if recipe.x.transposed else 1, 64 if recipe.y.transposed else 1
 
 
-class _Counts(nest.Scheme):
+class _Counts(_Operands, nest.Scheme):
     """What both ways of counting share: fetching rows, their parities and weights, and the results."""
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
-        self.x, self.y, self.out, self.depth = _operands(arguments, recipe)
-        self.rows, self.columns, self.shape, self.recipe = self.out.rows, self.out.columns, geometry, recipe
+        super().__init__(arguments, recipe)
+        self.shape, self.number = geometry, recipe.number
         self.size, self.pitch = target().vector_bytes, geometry.depth // 8 + LINE
         self.fetched = scratch(BYTE, _FETCHED * self.pitch)
-        self.number = np.dtype("int32" if recipe.length < 2 else "int64")
         narrow = recipe.length == 0 and target().popcount_bytes <= 2
         self.totals = Totals(np.dtype("int16") if narrow else self.number, geometry.rows, geometry.columns)
-        kinds = 2 if recipe.metric == "tanimoto" else 1  # parities, then weights
+        kinds = 1 + recipe.weights  # parities, then weights
         self.row_terms = [scratch(self.number, geometry.rows + geometry.strip) for _ in range(kinds)]
         self.column_terms = [scratch(self.number, geometry.columns + self.size) for _ in range(kinds)]
 
@@ -132,8 +138,8 @@ class _Counts(nest.Scheme):
     def prefetch_results(self, row: Value, column: Value, k: Span) -> None:
         """Fetching a tile's place in the result while it is computed hides most of the time to write it."""
         with when(k.start + k.size == self.depth):
-            for r in range(self.shape.tile_rows if self.recipe.out.rows_dense else 0):
-                prefetch(self.out.at(self.first_row + row + r, self.first_column + column), self.shape.tile_columns)
+            for r in range(self.shape.tile_rows):
+                self.sink.prefetch(self.first_row + row + r, self.first_column + column, self.shape.tile_columns)
 
     def add_to_totals(self, row: Value, column: Value, halves: Value, first: bool) -> None:
         at = self.totals.at(row, column)
@@ -142,14 +148,14 @@ class _Counts(nest.Scheme):
             at += len(part)
 
     def finish(self, strip: Span, columns: Span, slot: Value) -> None:
-        lanes = target().lanes(self.number.itemsize)
+        lanes = max(8, min(32, self.sink.vectors * target().lanes(self.number.itemsize)))
         for i in loop(0, strip.size):
             own = [terms[slot + i] for terms in self.row_terms]
             for j, count in chunks(0, columns.size, lanes):
                 other = [(terms + j).load(lanes) for terms in self.column_terms]
                 distance = 2 * self.totals.at(slot + i, j).load(lanes).astype(self.number) + (other[0] - own[0])
-                score = _score(self.recipe, distance, other[1] + own[1] if own[1:] else None, self.depth)
-                self.out.store(strip.start + i, columns.start + j, score, count)
+                weights = other[1] + own[1] if self.recipe.weights else None
+                self.sink.put(Counted(strip.start + i, columns.start + j, count, distance, weights), self.depth)
 
 
 class _Pairs(_Counts):
@@ -302,17 +308,16 @@ class _Lookups(_Counts):
         return plain - (shifted << 4), high
 
 
-class _Dots(stream.Dots):
+class _Dots(_Operands, stream.Dots):
     """Distances from a few rows, taken in the long operand's own bit order."""
 
     group = 8
 
     def __init__(self, arguments: Arguments, recipe: tuple[Recipe, int]) -> None:
-        self.recipe, self.size = recipe
-        self.x, self.y, self.out, self.depth = _operands(arguments, self.recipe)
-        self.rows, self.columns, self.step = self.out.rows, self.out.columns, 8 * self.size
+        super().__init__(arguments, recipe[0])
+        self.size, self.step = recipe[1], 8 * recipe[1]
         # Tanimoto also needs the size of the union, which shares the distance's lane where both fit.
-        self.kinds = 1 + (self.recipe.metric == "tanimoto" and self.recipe.length == 2)
+        self.kinds = 1 + (self.recipe.weights and self.recipe.length == 2)
 
     def start(self) -> State:
         return [constant(0, WORD, self.group * self.size // 8)] * self.kinds
@@ -324,7 +329,7 @@ class _Dots(stream.Dots):
             others &= self.for_each(self.y.reorder(first_bits(count, self.size)))
         self.y.prefetch_group(columns[0], k, self.group, self.size)
         counts = [popcount((query ^ others).view(WORD))]
-        if self.recipe.metric == "tanimoto":
+        if self.recipe.weights:
             counts.append(popcount((query | others).view(WORD)))
         return self.merge(state, counts if len(counts) == self.kinds else [counts[0] | (counts[1] << 32)])
 
@@ -332,33 +337,54 @@ class _Dots(stream.Dots):
         return [x + y for x, y in zip(first, second)]
 
     def finish(self, state: State, row: Value, column: Value, count: Value | None) -> None:
-        number = "int32" if self.recipe.length < 2 else "int64"
+        number = self.recipe.number
         distance, weights = state[0].astype(number), None
-        if self.recipe.metric == "tanimoto":
+        if self.recipe.weights:
             weights = 2 * (state[1] if self.kinds == 2 else state[0] >> 32).astype(number) - distance
-        self.out.store(row, column, _score(self.recipe, distance, weights, self.depth), count)
+        self.sink.put(Counted(row, column, count, distance, weights), self.depth)
 
 
+_LONG = 1 << 22
 _FEW = 4  # rows, up to which streaming beats packing
+
+
+def feed(
+    sink: type[Sink],
+    form: Any,
+    arrays: Sequence[np.ndarray],
+    x: Packed,
+    y: Packed,
+    weights: bool = False,
+    members: int = 1,
+) -> None:
+    """Give `sink` the distance from each row of `x` to each row of `y`. No size may be 0."""
+    (m, k), n, machine = x.shape, y.shape[0], targets.current()
+    streams = m <= _FEW and not y.transposed
+    if streams:
+        x = by_rows(x)
+    recipe = Recipe(bit_layout(x), bit_layout(y), (k >= 1 << 15) + (k >= _LONG), weights, sink, form)
+    shape, arrays = (m, n, k), (x.words, y.words, *arrays)
+    if streams:
+        size = min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
+        stream.multiply(_Dots, (recipe, size), arrays, shape, shape, k // 8, members)
+    elif machine.popcount_bytes:
+        nest.multiply(_Pairs, recipe, arrays, shape, shape, members)
+    else:
+        nest.multiply(_Lookups, recipe, (_tables(), *arrays), shape, shape, members)
+
+
+def swaps(out: np.ndarray) -> bool:
+    """Whether to compute the transpose. Vectors run along the rows, which should be long, and if possible dense."""
+    m, n = out.shape
+    return n < m if min(m, n) <= targets.current().vector_bytes // 2 else out.strides[0] == out.itemsize
 
 
 def count(metric: str, x: Packed, y: Packed, out: np.ndarray) -> None:
     """`out[i, j] = metric(x[i], y[j])`."""
-    (m, k), n, machine = x.shape, out.shape[1], targets.current()
-    if not (m and n and k):
+    k = x.shape[1]
+    if not (out.size and k):
         out[...] = 0
         return
-    # Vectors run along the rows of the result, so they should be long, and if possible dense.
-    if n < m if min(m, n) <= machine.vector_bytes // 2 else layout(out).columns_dense:
-        x, y, out, m, n = y, x, out.T, n, m
-    length = (k >= 1 << 15) + (k >= 1 << 22)
-    if m <= _FEW and not y.transposed:
-        x, size = by_rows(x), min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
-        recipe = Recipe(metric, bit_layout(x), bit_layout(y), layout(out), length)
-        stream.multiply(_Dots, (recipe, size), (x.words, y.words, out), (k,), (m, n, k), k // 8)
-        return
-    recipe = Recipe(metric, bit_layout(x), bit_layout(y), layout(out), length)
-    if machine.popcount_bytes:
-        nest.multiply(_Pairs, recipe, (x.words, y.words, out), (k,), (m, n, k))
-    else:
-        nest.multiply(_Lookups, recipe, (_tables(), x.words, y.words, out), (k,), (m, n, k))
+    if swaps(out):
+        x, y, out = y, x, out.T
+    feed(Scores, (metric, layout(out), k >= _LONG), (out,), x, y, metric == "tanimoto")

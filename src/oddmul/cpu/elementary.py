@@ -44,11 +44,11 @@ def maximum(x: Value, y: Value) -> Value:
 
 def quick_minimum(x: Value, y: Value) -> Value:
     """One instruction, for operands that are not NaN."""
-    return minimum(x, y) if target().has_nan_minimum else least(y, x)
+    return minimum(x, y) if target().has_nan_minimum else least(x, y)
 
 
 def quick_maximum(x: Value, y: Value) -> Value:
-    return maximum(x, y) if target().has_nan_minimum else greatest(y, x)
+    return maximum(x, y) if target().has_nan_minimum else greatest(x, y)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:

@@ -14,12 +14,10 @@ from oddmul.cpu.staging import (
     Pointer,
     Value,
     Variable,
-    constant,
     function,
     least,
     loop,
-    perform,
-    target,
+    pause,
     when,
 )
 
@@ -89,8 +87,7 @@ def _claim_and_run(job: Pointer, quota: Index, workspace: Pointer) -> Value:
 
 def _wait(condition: Callable[[], Value]) -> Value:
     for _ in loop(0, _PAUSES, until=condition):
-        if pause := target().pause:
-            perform(pause[0], *(constant(x, "int32") for x in pause[1:]))
+        pause()
     return condition()
 
 

@@ -29,7 +29,7 @@ from oddmul.cpu.staging import (
     when,
     where,
 )
-from oddmul.cpu.vector import any_lane, trailing_zeros, tree
+from oddmul.cpu.vector import any_lane, set_bits, trailing_zeros, tree
 from oddmul.cpu.views import Arguments, BitLayout, Bits, bit_layout, first_bits
 from oddmul.packed import Packed
 
@@ -57,13 +57,9 @@ class _Ones:
             with repeat(lambda: (listed.value < _BATCH) & (self.mask.value != 0)):
                 which = index(trailing_zeros(self.mask.value))
                 self.mask.value &= self.mask.value - 1
-                word = Variable(self.words[which])
-                with repeat(lambda: word.value != 0):
-                    positions[listed.value] = (
-                        self.next.value - _STRETCH + 64 * which + index(trailing_zeros(word.value))
-                    )
+                for bit in set_bits(self.words[which]):
+                    positions[listed.value] = self.next.value - _STRETCH + 64 * which + bit
                     listed.value += 1
-                    word.value &= word.value - 1
         return listed.value
 
     def _read_stretch(self) -> None:

@@ -1,9 +1,8 @@
 """Semiring products: their scheme for the blocked nest, their streaming form, and the choice between them."""
 
 import math
-import operator
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from oddmul.cpu.staging import (
     ceiling,
     chunks,
     constant,
-    index,
     loop,
     target,
     when,
@@ -47,7 +45,7 @@ class _Operands:
         self.batches = [arguments.matrix(form) for form in (recipe.left, recipe.right, *recipe.results)]
         self.dtype, self.lanes = recipe.algebra.operand, target().lanes(recipe.itemsize)
         (self.rows, self.columns), self.depth = self.batches[2].shape[-2:], self.batches[0].columns
-        self.members: Index = reduce(operator.mul, self.batches[2].shape[:-2], index(1))
+        self.members: Index = self.batches[2].members
 
     def choose(self, member: Value) -> None:
         self.left, self.right, *self.outs = (batch.member(member) for batch in self.batches)

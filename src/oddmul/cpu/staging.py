@@ -241,6 +241,12 @@ def perform(name: str, *operands: Value | Pointer) -> None:
     _intrinsic(name, ir.VoidType(), [x.ir for x in operands])
 
 
+def pause() -> None:
+    """For each round of a loop that waits on another thread."""
+    if instruction := target().pause:
+        perform(instruction[0], *(constant(x, "int32") for x in instruction[1:]))
+
+
 def _intrinsic(name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
     module, signature = function().module, ir.FunctionType(result, [x.type for x in arguments])
     if not name.startswith(("llvm.x86", "llvm.aarch64")):
@@ -332,6 +338,11 @@ class Pointer:
     def load_shared(self) -> Value:
         """What another thread last stored."""
         return Value(_builder().load_atomic(self.ir, "acquire", 8, typ=_type(INDEX)), INDEX)
+
+    def store_shared(self, value: Value) -> None:
+        """A thread that sees this also sees all earlier stores."""
+        typed = _builder().inttoptr(self.address.ir, ir.PointerType(_type(INDEX)))
+        _builder().store_atomic(value.ir, typed, "release", 8)
 
     def run(self, arguments: Pointer, task: Value, scratch: Pointer) -> Value:
         """Call the kernel at this address."""

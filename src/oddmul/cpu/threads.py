@@ -16,6 +16,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from oddmul.arrays import to_integer
 from oddmul.cpu.compile import Kernel
 from oddmul.cpu.jobs import Job
 from oddmul.cpu.staging import LINE
@@ -76,11 +77,7 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Use at most `n` threads a call. Results do not depend on it."""
     global _chosen
-    if isinstance(n, bool) or not isinstance(n, int | np.integer):
-        raise TypeError(f"n is {n!r}; pass a whole number of threads")
-    if n < 1:
-        raise ValueError(f"n is {n}; pass 1 or more threads")
-    _chosen = int(n)
+    _chosen = to_integer(n, "n", 1)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Operations across the lanes of vectors. Each has a portable form, which a target may override."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from oddmul.cpu.staging import (
     Index,
     Pointer,
     Value,
+    Variable,
     branches,
     call,
     constant,
@@ -21,6 +22,7 @@ from oddmul.cpu.staging import (
     local,
     perform,
     pinned,
+    repeat,
     target,
     where,
 )
@@ -79,6 +81,15 @@ def popcount(x: Value) -> Value:
 
 def trailing_zeros(x: Value) -> Value:
     return call("llvm.cttz", x, constant(0, BOOL))
+
+
+def set_bits(word: Value) -> Iterator[Value]:
+    """A loop over the positions of an unsigned scalar's ones, lowest first."""
+    rest = Variable(word)
+    with repeat(lambda: rest.value != 0):
+        position = index(trailing_zeros(rest.value))
+        rest.value &= rest.value - 1
+        yield position
 
 
 def majority(x: Value, y: Value, z: Value) -> Value:

@@ -6,6 +6,7 @@ strides are read from the NumPy array object when the kernel runs.
 
 from __future__ import annotations
 
+import operator
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -102,6 +103,10 @@ class Matrix:
         dtype = form.dtype.newbyteorder("=")
         ordinary = dtype.kind in "iu" or (dtype.kind == "f" and dtype.itemsize > 2 and form.dtype.isnative)
         self.stored = dtype if ordinary else unsigned(dtype)
+
+    @property
+    def members(self) -> Value:
+        return reduce(operator.mul, self.shape[:-2], index(1))
 
     def member(self, number: Value) -> Matrix:
         """One matrix of the batch, counted in C order."""

@@ -15,11 +15,10 @@ from oddmul.bits.matrix import as_bits
 from oddmul.cpu import counts
 from oddmul.packed import Packed
 
-__all__ = ["hamming", "matmul", "tanimoto"]
-
 _USUAL = {"signs": np.dtype(np.int32), "hamming": np.dtype(np.int32), "tanimoto": np.dtype(np.float64)}
 
 
+@arrays.untraced
 def matmul(a: Any, b: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
     """`a @ b` over ±1, as int32.
 
@@ -31,6 +30,7 @@ def matmul(a: Any, b: Any, *, dtype: Any = None, out: Any = None, progress: bool
     return _count("signs", a, b, b._packed.T if b._ndim == 2 else b._packed, shape, dtype, out, progress)
 
 
+@arrays.untraced
 def hamming(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
     """The number of bits in which each row of `x` differs from each row of `y`, as int32.
 
@@ -40,6 +40,7 @@ def hamming(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: boo
     return _compare("hamming", x, y, dtype, out, progress)
 
 
+@arrays.untraced
 def tanimoto(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: bool = False) -> Any:
     """For each row of `x` and each of `y`, the bits set in both over the bits set in either, as float64.
 
@@ -48,12 +49,26 @@ def tanimoto(x: Any, y: Any, *, dtype: Any = None, out: Any = None, progress: bo
     return _compare("tanimoto", x, y, dtype, out, progress)
 
 
+def as_rows(**operands: Any) -> list[BitMatrix]:
+    """The operands as bits, if their rows have one length."""
+    matrices = [as_bits(x, name) for name, x in operands.items()]
+    if not matrices[0]._ndim or matrices[0].shape[-1:] != matrices[-1].shape[-1:]:
+        shapes = " and ".join(f"{name} has shape {x.shape}" for name, x in zip(operands, matrices))
+        raise ValueError(f"{shapes}; pass rows of bits, all of one length")
+    return matrices
+
+
 def _compare(metric: str, x: Any, y: Any, dtype: Any, out: Any, progress: bool) -> Any:
-    x, y = as_bits(x, "x"), as_bits(y, "y")
-    first, second = x.shape, y.shape
-    if not first or first[-1:] != second[-1:]:
-        raise ValueError(f"x has shape {first} and y has shape {second}; both must hold rows of the same length")
-    return _count(metric, x, y, y._packed, first[:-1] + second[:-1], dtype, out, progress)
+    x, y = as_rows(x=x, y=y)
+    return _count(metric, x, y, y._packed, x.shape[:-1] + y.shape[:-1], dtype, out, progress)
+
+
+def result_dtype(metric: str, dtype: Any, out: np.ndarray | None, bits: int) -> np.dtype:
+    dtype = arrays.to_dtype(dtype) if dtype is not None else _USUAL[metric] if out is None else out.dtype
+    if out is not None and out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; leave dtype out, or make them agree")
+    _check_dtype(metric, dtype, bits)
+    return dtype
 
 
 @lru_cache(maxsize=256)
@@ -77,10 +92,7 @@ def _count(
     """`rows` is the second operand, as one row for each column of the result."""
     (m, k), n = x._packed.shape, rows.shape[0]
     array = None if out is None else arrays.numeric_out(out, shape)
-    dtype = arrays.to_dtype(dtype) if dtype is not None else _USUAL[metric] if array is None else array.dtype
-    if array is not None and array.dtype != dtype:
-        raise TypeError(f"out has dtype {array.dtype}, but dtype is {dtype}; leave dtype out, or make them agree")
-    _check_dtype(metric, dtype, k)
+    dtype = result_dtype(metric, dtype, array, k)
     result, tensor = arrays.result_buffer(array, shape, dtype, x._packed.words, rows.words), x._tensor or y._tensor
     with cpu.running(progress, m * n * k, tensor):
         counts.count(metric, x._packed, rows, result.reshape(m, n))

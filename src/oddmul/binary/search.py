@@ -1,0 +1,81 @@
+"""Exact search by Hamming distance or Tanimoto similarity."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from oddmul import arrays, cpu
+from oddmul.binary.products import as_rows
+from oddmul.cpu import search
+from oddmul.packed import Packed
+
+
+def _scores(keys: np.ndarray, tanimoto: bool, bits: int) -> np.ndarray:
+    return np.abs(keys, out=keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
+
+
+@arrays.untraced
+def nearest(queries: Any, database: Any, k: int, metric: str = "hamming", *, progress: bool = False) -> tuple[Any, Any]:
+    """The `k` rows of `database` closest to each query: scores and int64 indices, best first, ties by lowest index.
+
+    Args:
+        queries, database: As for `hamming`. One query may be a vector, and then so are the results.
+        k: At most the number of rows in the database.
+        metric: "hamming", for int32 distances, or "tanimoto", for float64 similarities.
+        progress: Show a progress bar.
+    """
+    if metric not in ("hamming", "tanimoto"):
+        raise ValueError(f'metric is {metric!r}; choose "hamming" or "tanimoto"')
+    queries, database = as_rows(queries=queries, database=database)
+    (m, bits), n, k = queries._packed.shape, database._packed.shape[0], arrays.to_integer(k, "k", 0)
+    if k > n:
+        raise ValueError(f"k is {k}, but the database has only {n} rows")
+    tensor = queries._tensor or database._tensor
+    with cpu.running(progress, m * n * bits, tensor):
+        keys, indices = search.nearest(metric == "tanimoto", queries._packed, database._packed, k)
+    scores, shape = _scores(keys, metric == "tanimoto", bits), (*queries.shape[:-1], k)
+    return arrays.outward(scores.reshape(shape), tensor), arrays.outward(indices.reshape(shape), tensor)
+
+
+@arrays.untraced
+def within(
+    queries: Any,
+    database: Any = None,
+    *,
+    max_distance: float | None = None,
+    min_similarity: float | None = None,
+    progress: bool = False,
+) -> tuple[Any, Any, Any]:
+    """All close pairs, as query rows, database rows and scores, sorted by query and then by database row.
+
+    Args:
+        queries, database: As for `hamming`. With no database, the pairs are those i < j among the queries.
+        max_distance: Keep Hamming distances up to and including this, as int32.
+        min_similarity: Or keep Tanimoto similarities from this up, as float64.
+        progress: Show a progress bar.
+    """
+    tanimoto = min_similarity is not None
+    if tanimoto == (max_distance is not None):
+        raise ValueError("pass exactly one of max_distance, for Hamming, and min_similarity, for Tanimoto")
+    name, limit, top = ("min_similarity", min_similarity, 1) if tanimoto else ("max_distance", max_distance, np.inf)
+    if not isinstance(limit, numbers.Real):
+        raise TypeError(f"{name} is {limit!r}; pass a number")
+    if not 0 <= float(limit) <= top:
+        raise ValueError(f"{name} is {limit}; pass a number from 0 to {top}")
+    matrices = as_rows(queries=queries) if database is None else as_rows(queries=queries, database=database)
+    tensor, bits = any(x._tensor for x in matrices), matrices[0].shape[-1]
+    # Rows of no bits score as rows of one zero do.
+    first, *second = (x._packed if bits else Packed.zeros(x._packed.shape[0], 1) for x in matrices)
+    work = first.shape[0] * bits * (second[0].shape[0] if second else first.shape[0] // 2)
+    nothing = [np.empty(0, dtype) for dtype in (np.int64, np.int64, np.float64)]
+    with cpu.running(progress, work, tensor):
+        slabs = search.within(
+            tanimoto, first, second[0] if second else None, -float(limit) if tanimoto else float(limit)
+        )
+        rows, columns, keys = map(np.concatenate, zip(nothing, *slabs))
+    return (
+        arrays.outward(rows, tensor),
+        arrays.outward(columns, tensor),
+        arrays.outward(_scores(keys, tanimoto, bits), tensor),
+    )

@@ -1,0 +1,219 @@
+"""Where counted distances go: into a matrix, into each query's best k, or into a list of close pairs."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oddmul.cpu.fetch import prefetch
+from oddmul.cpu.staging import (
+    BOOL,
+    INDEX,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    greatest,
+    index,
+    local,
+    pause,
+    repeat,
+    when,
+    where,
+)
+from oddmul.cpu.vector import any_lane, first_lanes, set_bits
+from oddmul.cpu.views import Arguments, Layout
+
+FLOAT = np.dtype("float64")
+
+
+class Counted(NamedTuple):
+    """Results for one row and a vector of columns, of which only the first `present` are real unless it is None."""
+
+    row: Value
+    column: Value
+    present: Value | None
+    distance: Value
+    weights: Value | None  # for Tanimoto, the ones in both rows together
+
+    def similarity(self, dtype: Any) -> Value:
+        assert self.weights is not None
+        twice_both, twice_either = self.weights - self.distance, greatest(self.weights + self.distance, 1)
+        return twice_both.astype(dtype) / twice_either.astype(dtype)
+
+
+class Sink(ABC):
+    """The constructor takes the sink's arrays from the arguments. `form` is its compile-time data."""
+
+    vectors = 1  # how many it likes to be given at once
+
+    @abstractmethod
+    def __init__(self, arguments: Arguments, form: Any) -> None: ...
+
+    @abstractmethod
+    def put(self, counted: Counted, bits: Value) -> None: ...
+
+    def choose(self, member: Value) -> None:  # noqa: B027
+        """Turn to one product of the batch."""
+
+    def prefetch(self, row: Value, column: Value, count: int) -> None:  # noqa: B027
+        """These results will be put soon."""
+
+
+class Scores(Sink):
+    """A matrix of one metric: "hamming", "signs" or "tanimoto"."""
+
+    def __init__(self, arguments: Arguments, form: tuple[str, Layout, bool]) -> None:
+        self.metric, out, self.long = form  # float32 cannot hold the counts of long rows
+        self.out = self.batch = arguments.matrix(out)
+        self.dtype = out.dtype.newbyteorder("=")
+
+    def choose(self, member: Value) -> None:
+        self.member, self.out = member, self.batch.member(member)
+
+    def prefetch(self, row: Value, column: Value, count: int) -> None:
+        if self.out.layout.rows_dense:
+            prefetch(self.out.at(row, column), count)
+
+    def score(self, counted: Counted, bits: Value) -> Value:
+        if self.metric == "tanimoto":
+            return counted.similarity(FLOAT if self.long else self.dtype)
+        distance = counted.distance
+        return distance if self.metric == "hamming" else bits.astype(distance.dtype) - 2 * distance
+
+    def put(self, counted: Counted, bits: Value) -> None:
+        self.out.store(counted.row, counted.column, self.score(counted, bits).astype(self.dtype), counted.present)
+
+
+class Features(Scores):
+    """A layer's outputs, a channel to a row: `(product + offsets[channel, kinds[column]]) * scale + bias`.
+
+    The batch is (images, groups). Offsets undo what padding added, and `kinds` has a spare vector at its end.
+    """
+
+    def __init__(self, arguments: Arguments, form: tuple[Layout, bool]) -> None:
+        super().__init__(arguments, ("signs", form[0], False))
+        self.offsets, self.kinds = arguments.matrix(Layout(np.dtype("int32"), 2, True, False)), arguments.pointer(INDEX)
+        self.affine = [arguments.pointer(self.dtype) for _ in range(2 * form[1])]
+
+    def score(self, counted: Counted, bits: Value) -> Value:
+        channel = self.member % self.batch.shape[1] * self.out.rows + counted.row
+        result, offsets = super().score(counted, bits), constant(0, "int32", len(counted.distance))
+        for lane in range(len(result)):
+            offsets = offsets.with_lane(lane, self.offsets.at(channel, self.kinds[counted.column + lane]).load())
+        result = (result + offsets.astype(result.dtype)).astype(self.dtype)
+        return result * self.affine[0][channel] + self.affine[1][channel] if self.affine else result
+
+
+class Scaled(Scores):
+    """A layer's outputs, a channel to a column, or to a row if `swapped`: `product * scale + bias`.
+
+    Scale and bias have a spare vector at their ends.
+    """
+
+    def __init__(self, arguments: Arguments, form: tuple[Layout, bool]) -> None:
+        super().__init__(arguments, ("signs", form[0], False))
+        self.swapped, self.affine = form[1], [arguments.pointer(self.dtype) for _ in range(2)]
+
+    def score(self, counted: Counted, bits: Value) -> Value:
+        result = super().score(counted, bits).astype(self.dtype)
+        scale, bias = (
+            at[counted.row] if self.swapped else (at + counted.column).load(len(result)) for at in self.affine
+        )
+        return result * scale + bias
+
+
+class _Filter(Sink):
+    """Few results pass, so a rough test on whole vectors comes first. A key is a distance, or minus a similarity."""
+
+    vectors = 4
+
+    @abstractmethod
+    def limit(self, row: Value) -> Value:
+        """No greater key is wanted."""
+
+    @abstractmethod
+    def offer(self, row: Value, column: Value, key: Value) -> None: ...
+
+    def put(self, counted: Counted, bits: Value) -> None:
+        distance, weights, lanes = counted.distance, counted.weights, len(counted.distance)
+        limit = self.limit(counted.row)
+        if weights is None:
+            passes = distance <= limit.astype(distance.dtype)
+        else:
+            floor = (limit * -0.9999).astype("float32")  # a margin for rounding
+            passes = ~((weights - distance).astype("float32") < (weights + distance).astype("float32") * floor)
+        if counted.present is not None:
+            passes &= first_lanes(counted.present, lanes)
+        with when(any_lane(passes), likely=False):
+            keys = local(FLOAT, lanes)
+            keys.store(distance.astype(FLOAT) if weights is None else -counted.similarity(FLOAT))
+            for lane in set_bits(passes.view(f"u{lanes // 8}")[0]):
+                self.offer(counted.row, counted.column + lane, keys[lane])
+
+
+def _is_worse(first: list[Value], second: list[Value]) -> Value:
+    """Of two (key, index) pairs."""
+    return (first[0] > second[0]) | ((first[0] == second[0]) & (first[1] > second[1]))
+
+
+def replace_worst(heap: list[Pointer], size: Value, entry: list[Value]) -> None:
+    """Put a (key, index) pair in place of the top of a heap that keeps its worst there."""
+    hole, sinking = Variable(0), Variable(constant(1, BOOL))
+    with repeat(lambda: sinking.value & (2 * hole.value + 1 < size)):
+        left = 2 * hole.value + 1
+        right = where(left + 1 < size, left + 1, left)
+        child = where(_is_worse([at[right] for at in heap], [at[left] for at in heap]), right, left)
+        moved = [at[child] for at in heap]
+        sinking.value = _is_worse(moved, entry)
+        with when(sinking.value):
+            for at, part in zip(heap, moved):
+                at[hole.value] = part
+            hole.value = child
+    for at, part in zip(heap, entry):
+        at[hole.value] = part
+
+
+class Best(_Filter):
+    """A heap for each query, shared by all threads. Pairs are totally ordered, so who comes first does not matter.
+
+    A query's gate is a lock, and then a copy of its heap's top that can be read without the lock: the index is
+    written before the key and read after it, so the pair that is seen is never better than the true one.
+    """
+
+    def __init__(self, arguments: Arguments, form: None) -> None:
+        self.keys, self.indices = arguments.matrix(Layout(FLOAT, 2, True, False)), arguments.pointer(INDEX)
+        self.gates = arguments.matrix(Layout(INDEX, 2, True, False))
+
+    def limit(self, row: Value) -> Value:
+        return self.gates.at(row, 1).load_shared().view(FLOAT)
+
+    def offer(self, row: Value, column: Value, key: Value) -> None:
+        lock, entry, k = self.gates.at(row, 0), [key, column], self.keys.columns
+        with when(_is_worse([self.limit(row), (lock + 2).load_shared()], entry)):
+            with repeat(lambda: lock.exchange(1) != 0), repeat(lambda: lock.load_shared() != 0):
+                pause()
+            heap = [self.keys.at(row, 0), self.indices + row * k]
+            with when(_is_worse([at[0] for at in heap], entry)):
+                replace_worst(heap, k, entry)
+                (lock + 2).store_shared(heap[1][0])
+                (lock + 1).store_shared(heap[0][0].view(INDEX))
+            lock.store_shared(index(0))
+
+
+class Close(_Filter):
+    """Pairs within a limit, in any order. They are counted even when there is no more room for them."""
+
+    def __init__(self, arguments: Arguments, form: bool) -> None:
+        self.above_diagonal, self.bound, self.found = form, arguments.pointer(FLOAT)[0], arguments.pointer(INDEX)
+        self.pairs = arguments.matrix(Layout(INDEX, 2, True, False))  # rows, columns and keys
+
+    def limit(self, row: Value) -> Value:
+        return self.bound
+
+    def offer(self, row: Value, column: Value, key: Value) -> None:
+        with when((key <= self.bound) & (column > (row if self.above_diagonal else -1))):
+            place = self.found.fetch_add(1)
+            with when(place < self.pairs.rows):
+                for field, value in enumerate((row, column, key.view(INDEX))):
+                    self.pairs.at(place, field).store(value)

@@ -8,6 +8,7 @@ stay outside the program, so another value needs no new kernel.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -59,6 +60,9 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def astype(self, dtype: Any) -> Symbol:
         return Symbol("cast", self, detail=np.dtype(dtype))
 
+    def view(self, dtype: Any) -> Symbol:
+        return Symbol("view", self, detail=np.dtype(dtype))
+
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "an operator cannot branch on its arguments: for `if`, write np.where; for min and max, np.minimum and "
@@ -104,7 +108,7 @@ def _power(base: Any, exponent: Any) -> Symbol:
 
 
 class Step(NamedTuple):
-    operation: str  # a ufunc's name, "where", "cast", "input" or "constant"
+    operation: str  # a ufunc's name, "where", "cast", "view", "input" or "constant"
     operands: tuple[int, ...]  # earlier steps; for an input its position, and for a constant its slot
     dtype: np.dtype
 
@@ -113,14 +117,27 @@ Program = tuple[Step, ...]  # its result is that of the last step
 Node = tuple[str, tuple[int, ...], Any]  # a symbol, with its operands as places in a list
 
 
+class Routine(NamedTuple):
+    """A program with any number of results."""
+
+    steps: Program
+    results: tuple[int, ...]  # places among the steps
+
+    @property
+    def dtypes(self) -> tuple[np.dtype, ...]:
+        return tuple(self.steps[place].dtype for place in self.results)
+
+
 class Traced:
     """What a function did when it was traced. It can be called on arrays, and pickles even if that was a lambda."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = tuple(nodes)
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int] | None = None) -> None:
+        """`outputs` are the nodes of the tuple that the function returned. Without them, it returned the last node."""
+        self.nodes, self.several = tuple(nodes), outputs is not None
+        self.outputs = (len(nodes) - 1,) if outputs is None else tuple(outputs)
 
     def __reduce__(self) -> tuple:
-        return Traced, (self.nodes,)
+        return Traced, (self.nodes, self.outputs) if self.several else (self.nodes,)
 
     def __repr__(self) -> str:
         return "<traced operator>"
@@ -132,18 +149,26 @@ class Traced:
                 values.append(inputs[detail] if operation == "input" else detail)
             elif operation == "cast":
                 values.append(values[operands[0]].astype(detail))
+            elif operation == "view":
+                values.append(values[operands[0]].view(detail))
             else:
                 values.append(getattr(np, operation)(*(values[i] for i in operands)))
-        return values[-1]
+        return tuple(values[i] for i in self.outputs) if self.several else values[-1]
 
     def typed(self, inputs: Sequence[np.dtype], constants: list[np.generic], dtype: Any = None) -> Program:
         """The program for these input types, giving `dtype` if one is named. It appends to `constants`."""
+        return self.routine(inputs, constants, [dtype]).steps
+
+    def routine(self, inputs: Sequence[np.dtype], constants: list[np.generic], dtypes: Sequence = ()) -> Routine:
+        """As `typed`, for any number of results."""
         steps: list[Step] = []
         places: dict[int, int] = {}  # from nodes to steps; a constant gets a step, and a type, at each use
 
         def add(operation: str, operands: Sequence[int], kind: Any) -> int:
             if kind == np.float16:
                 raise TypeError(f"np.{operation} would give float16 here; convert with .astype(np.float32) first")
+            if np.dtype(kind).kind not in "biuf" or np.dtype(kind).itemsize > 8 or not np.dtype(kind).isnative:
+                raise TypeError(f"an operator cannot hold {kind}; use booleans, integers, float32 or float64")
             steps.append(Step(operation, tuple(operands), np.dtype(kind)))
             return len(steps) - 1
 
@@ -166,30 +191,41 @@ class Traced:
                 places[node] = add("input", [detail], inputs[detail])
             elif operation == "cast":
                 places[node] = converted(operands[0], detail)
+            elif operation == "view":
+                source = kind_of(operands[0])
+                if source.itemsize != detail.itemsize or "b" in (source.kind, detail.kind):
+                    raise TypeError(f"an operator views {source} as {detail}; view a number as one of the same size")
+                places[node] = add("view", [places[operands[0]]], detail)
             elif operation != "constant":
                 *wanted, kind = _resolve(operation, list(map(kind_of, operands)))
                 places[node] = add(operation, list(map(converted, operands, wanted)), kind)
-        last = len(self.nodes) - 1
-        converted(last, np.dtype(kind_of(last) if dtype is None else dtype))
-        return tuple(steps)
+        results = [
+            converted(node, np.dtype(kind_of(node) if dtype is None else dtype))
+            for node, dtype in zip_longest(self.outputs, dtypes)
+        ]
+        return Routine(tuple(steps), tuple(results))
 
 
-def trace(function: Callable[..., Any], inputs: int, name: str) -> Traced:
+def trace(function: Callable[..., Any], inputs: int, name: str, tuples: bool = False) -> Traced:
+    """Call `function` on symbols. It must return one number, or else a tuple of them if `tuples` allows."""
     if not callable(function):
         raise TypeError(f"{name} is {function!r}; pass a function of {inputs} numbers, such as np.add")
     try:
-        pending = [_symbol(function(*(Symbol("input", detail=i) for i in range(inputs))))]
+        returned = function(*(Symbol("input", detail=i) for i in range(inputs)))
+        several = tuples and isinstance(returned, tuple | list) and len(returned) > 0
+        outputs = [_symbol(x) for x in (returned if several else [returned])]
     except (TypeError, AttributeError) as error:
         raise TypeError(f"{name} could not be traced: {error}") from error
     places: dict[int, int] = {}
     nodes: list[Node] = []
+    pending = outputs[::-1]
     while pending:  # list each symbol once, after its operands
         waiting = [x for x in pending[-1].operands if id(x) not in places]
         pending += reversed(waiting)
         if not waiting and id(x := pending.pop()) not in places:
             places[id(x)] = len(nodes)
             nodes.append((x.operation, tuple(places[id(operand)] for operand in x.operands), x.detail))
-    return Traced(nodes)
+    return Traced(nodes, [places[id(x)] for x in outputs] if several else None)
 
 
 def _resolve(operation: str, kinds: list[Any]) -> tuple[np.dtype, ...]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from oddmul.cpu import elementary
-from oddmul.cpu.staging import BOOL, BYTE, Pointer, Value, call, constant, greatest, lanewise, least, where
+from oddmul.cpu.staging import BOOL, BYTE, INDEX, WORD, Pointer, Value, call, constant, greatest, lanewise, least, where
 from oddmul.cpu.vector import popcount, unsigned
-from oddmul.expression import Program
+from oddmul.expression import Program, Routine
 
 Operations = Mapping[str, Callable[..., Value]]
 
@@ -43,6 +43,14 @@ def _is_infinite(x: Value) -> Value:
     return elementary.magnitude(x) == math.inf if x.dtype.kind == "f" else x != x
 
 
+def _compare(holds: Callable[..., Value], x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype:
+        return holds(x, y)
+    # NumPy compares int64 with uint64 exactly. Against a negative number, any unsigned one acts as 0 does.
+    signed = [v if v.dtype.kind == "i" else constant(0, INDEX, v.lanes) for v in (x, y)]
+    return where((signed[0] | signed[1]) < 0, holds(*signed), holds(x.view(WORD), y.view(WORD)))
+
+
 def _logical(combine: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     return lambda x, y: combine(x.astype(BOOL), y.astype(BOOL))
 
@@ -73,12 +81,12 @@ NUMPY: Operations = {
     "isnan": lambda x: x != x,
     "isinf": _is_infinite,
     "isfinite": lambda x: (x == x) & ~_is_infinite(x),
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
+    "less": partial(_compare, operator.lt),
+    "less_equal": partial(_compare, operator.le),
+    "greater": partial(_compare, operator.gt),
+    "greater_equal": partial(_compare, operator.ge),
+    "equal": partial(_compare, operator.eq),
+    "not_equal": partial(_compare, operator.ne),
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),
@@ -153,6 +161,13 @@ class Evaluator:
         }
 
     def __call__(self, program: Program, inputs: Sequence[Value], operations: Operations = NUMPY) -> Value:
+        return self._steps(program, inputs, operations)[-1]
+
+    def results(self, routine: Routine, inputs: Sequence[Value]) -> list[Value]:
+        values = self._steps(routine.steps, inputs, NUMPY)
+        return [values[place] for place in routine.results]
+
+    def _steps(self, program: Program, inputs: Sequence[Value], operations: Operations) -> list[Value]:
         lanes, values = inputs[0].lanes, list[Value]()
         for operation, operands, dtype in program:
             if operation == "input":
@@ -161,7 +176,9 @@ class Evaluator:
                 value = self._constants[operands[0]].astype(dtype).splat(lanes)
             elif operation == "cast":
                 value = values[operands[0]].astype(dtype)
+            elif operation == "view":
+                value = values[operands[0]].view(dtype)
             else:
                 value = operations[operation](*(values[i] for i in operands))
             values.append(value)
-        return values[-1]
+        return values

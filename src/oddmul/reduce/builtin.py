@@ -1,0 +1,142 @@
+"""The built-in reductions: their names, their options and NumPy's types for their results."""
+
+import math
+import numbers
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from oddmul import arrays
+from oddmul.monoid import widened
+from oddmul.reduce import declarations
+from oddmul.reduce.declarations import Declaration, Setting
+from oddmul.reduce.layout import Extent
+from oddmul.reduce.reduction import Reducer
+from oddmul.reduce.stages import Arrays, Stages
+
+_ARGUMENTS = """
+
+Args:
+    x: An array or tensor of booleans, integers or floats, with any strides.
+    axis: The axis to reduce, a tuple of them, or None for all.
+    keepdims: Leave the reduced axes in the result, at size 1.
+{options}    out: An array or tensor of any strides for the result.
+    progress: Show a progress bar.
+"""
+_OPTIONS = {"dtype": "The type of the result.", "ddof": "The divisor is the number of values less this."}
+
+
+class Builtin(Reducer):
+    arity = 1
+
+    def __init__(
+        self,
+        name: str,
+        summary: str,
+        declare: Declaration,
+        result: Callable[[np.dtype], np.dtype],
+        options: tuple[str, ...] = (),
+    ) -> None:
+        """`result` gives the type of the result from that of the elements. Those with no options pick a value."""
+        self.__name__, self._declare, self._result, self._options = name, declare, result, options
+        self.__doc__ = summary + _ARGUMENTS.format(options="".join(f"    {x}: {_OPTIONS[x]}\n" for x in options))
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"oddmul.reduce.{self.__name__}"
+
+    def __call__(
+        self,
+        x: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        *,
+        dtype: Any = None,
+        ddof: float | None = None,
+        out: Any = None,
+        progress: bool = False,
+    ) -> Any:
+        given, sizes = self._checked((x,), axis, keepdims)
+        stages, tensor = self._stages_for(given, sizes, dtype, ddof), arrays.is_tensor(x)
+        if dtype is not None and not tensor and stages.result_dtypes[0] == arrays.BFLOAT16:
+            raise TypeError("dtype is bfloat16, which only a tensor can hold; pass a tensor, or np.float32")
+        return stages.whole(given, sizes, out, tensor, progress)
+
+    def _stages_for(self, inputs: Arrays, sizes: Extent, dtype: Any = None, ddof: Any = None) -> Stages:
+        return _stages(self, inputs[0].dtype, *self._checked_options(dtype, ddof), sizes.length < 1 << 32)
+
+    def stages(self, given: Any, /, *, dtype: Any = None, ddof: float | None = None) -> Stages:
+        return _stages(self, _to_dtype(given), *self._checked_options(dtype, ddof), False)
+
+    def _checked_options(self, dtype: Any, ddof: Any) -> tuple[str | np.dtype, float]:
+        if dtype is None and ddof is None:
+            return "", 0
+        for name, value in ("dtype", dtype), ("ddof", ddof):
+            if value is not None and name not in self._options:
+                raise TypeError(f"{name} is {value!r}, but {self.__name__} takes none; leave it out")
+        if ddof is not None and not (isinstance(ddof, numbers.Real) and math.isfinite(ddof)):
+            raise TypeError(f"ddof is {ddof!r}; pass a finite number, such as 1")
+        return "" if dtype is None else _to_dtype(dtype), float(ddof or 0)
+
+
+def _to_dtype(dtype: Any) -> np.dtype:
+    if str(dtype) == "torch.bfloat16":
+        return arrays.BFLOAT16
+    known = arrays.to_dtype(dtype).newbyteorder("=")
+    if widened(known).kind not in "biuf" or known.itemsize > 8:
+        raise TypeError(f"dtype is {known}; pass booleans, integers or floats of up to 64 bits")
+    return known
+
+
+@lru_cache(maxsize=1024)
+def _stages(builtin: Builtin, given: np.dtype, dtype: Any, ddof: float, short: bool) -> Stages:
+    result = builtin._result(given.newbyteorder("=")) if isinstance(dtype, str) else dtype
+    if builtin._result is _floating and widened(result).kind != "f":
+        raise TypeError(f"dtype is {result}; {builtin.__name__} needs a floating-point type")
+    skips_nan = builtin.__name__.startswith("nan") and widened(given).kind == "f"
+    setting = Setting(widened(result), ddof, np.dtype("u4" if short else "u8"), skips_nan)
+    return builtin._declare(setting).stages(given, result=result, needs_values=not builtin._options)
+
+
+def _same(dtype: np.dtype) -> np.dtype:
+    return dtype
+
+
+def _summed(dtype: np.dtype) -> np.dtype:
+    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
+
+
+def _floating(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
+
+
+def _index(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.int64)
+
+
+_TYPED, _SPREAD = ("dtype",), ("dtype", "ddof")
+_least, _greatest = (partial(declarations.extreme, sign=sign) for sign in (-1, 1))
+_first_least, _first_greatest = (partial(declarations.place, sign=sign) for sign in (-1, 1))
+_variance, _deviation = (partial(declarations.variance, finish=finish) for finish in (np.positive, np.sqrt))
+
+sum = Builtin("sum", "The sum.", declarations.total, _summed, _TYPED)
+prod = Builtin("prod", "The product.", declarations.product, _summed, _TYPED)
+mean = Builtin("mean", "The mean.", declarations.mean, _floating, _TYPED)
+sum_of_squares = Builtin("sum_of_squares", "The sum of the squares.", declarations.squares, _summed, _TYPED)
+min = Builtin("min", "The smallest value, or NaN if there is one.", _least, _same)
+max = Builtin("max", "The largest value, or NaN if there is one.", _greatest, _same)
+argmin = Builtin("argmin", "The first position of the smallest value, or of a NaN.", _first_least, _index)
+argmax = Builtin("argmax", "The first position of the largest value, or of a NaN.", _first_greatest, _index)
+var = Builtin("var", "The variance.", _variance, _floating, _SPREAD)
+std = Builtin("std", "The standard deviation.", _deviation, _floating, _SPREAD)
+logsumexp = Builtin("logsumexp", "The logarithm of the sum of exponentials.", declarations.logsumexp, _floating, _TYPED)
+nansum = Builtin("nansum", "The sum, leaving out NaNs.", declarations.total, _summed, _TYPED)
+nanmean = Builtin("nanmean", "The mean, leaving out NaNs.", declarations.mean, _floating, _TYPED)
+nanmin = Builtin("nanmin", "The smallest value, leaving out NaNs.", _least, _same)
+nanmax = Builtin("nanmax", "The largest value, leaving out NaNs.", _greatest, _same)
+nanvar = Builtin("nanvar", "The variance, leaving out NaNs.", _variance, _floating, _SPREAD)
+nanstd = Builtin("nanstd", "The standard deviation, leaving out NaNs.", _deviation, _floating, _SPREAD)

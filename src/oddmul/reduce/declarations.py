@@ -1,0 +1,144 @@
+"""The operators of the built-in reductions. Each is an ordinary `Reduction`, for elements of one type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oddmul.reduce.reduction import Reduction
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Setting(NamedTuple):
+    """What a declaration may depend on."""
+
+    result: np.dtype
+    ddof: float
+    position: np.dtype  # wide enough for every position
+    skips_nan: bool
+
+    @property
+    def wide(self) -> np.dtype:
+        """The type to add in."""
+        return np.dtype({"f": "f8", "u": "u8"}.get(self.result.kind, "i8"))
+
+    def counts(self, x: Any) -> Any:
+        return (x == x).astype(_FLOAT64) if self.skips_nan else 1.0
+
+    def value(self, x: Any) -> Any:
+        """An element as NumPy converts it, and then widened."""
+        x = np.where(x == x, x, 0) if self.skips_nan else x
+        return x.astype(self.result).astype(self.wide)
+
+
+Declaration = Callable[[Setting], Reduction]
+
+
+def _pairs(a: tuple, b: tuple) -> tuple:
+    return a[0] + b[0], a[1] + b[1]
+
+
+def total(s: Setting) -> Reduction:
+    return Reduction(0, s.value, np.add)
+
+
+def squares(s: Setting) -> Reduction:
+    return Reduction(0, lambda x: s.value(x) ** 2, np.add)
+
+
+def mean(s: Setting) -> Reduction:
+    if s.skips_nan:
+        return Reduction((0, 0), lambda x: (s.value(x), s.counts(x)), _pairs, lambda state, _: state[0] / state[1])
+    return Reduction(0.0, s.value, np.add, lambda state, count: state / count)
+
+
+def _two_to(power: Any) -> Any:
+    return ((power + 1023) << 52).view(_FLOAT64)
+
+
+def _scaled(x: Any, power: Any) -> tuple:
+    """x * 2**power, as a number near 1 and a power of two."""
+    shift = np.minimum((x.view(np.int64) >> 52) & 2047, 2045) - 1023
+    return x * _two_to(-shift), power + shift
+
+
+def _unscaled(state: tuple, count: Any) -> Any:
+    power = np.clip(state[1], -2000, 2000)
+    return state[0] * _two_to(power >> 1) * _two_to(power - (power >> 1))
+
+
+def product(s: Setting) -> Reduction:
+    """Floats carry their exponent apart. Otherwise one group could overflow and another vanish, and give NaN."""
+    if s.result.kind != "f":
+        return Reduction(1, s.value, np.multiply)
+    return Reduction(
+        (1, 0),
+        lambda x: _scaled(s.value(x), 0) if s.result == _FLOAT64 else (s.value(x), 0),
+        lambda a, b: _scaled(a[0] * b[0], a[1] + b[1]),
+        _unscaled,
+    )
+
+
+def extreme(s: Setting, sign: int) -> Reduction:
+    if s.skips_nan:
+        return Reduction(np.nan, combine=np.fmax if sign > 0 else np.fmin)
+    return Reduction(-sign * np.inf, combine=np.maximum if sign > 0 else np.minimum)
+
+
+def place(s: Setting, sign: int) -> Reduction:
+    """The lowest position of the extreme. NaN beats every number."""
+    pick, holds = (np.maximum, np.greater_equal) if sign > 0 else (np.minimum, np.less_equal)
+    nowhere = s.position.type(np.iinfo(s.position).max)
+
+    def combine(a: tuple, b: tuple) -> tuple:
+        first, second = (x[1] | -(~holds(x[0], y[0]) & (x[0] == x[0])).astype(s.position) for x, y in [(a, b), (b, a)])
+        return pick(a[0], b[0]), np.minimum(first, second)
+
+    return Reduction(
+        (-sign * np.inf, nowhere),
+        lambda x, position: (x, position.astype(s.position)),
+        combine,
+        lambda state, _: state[1],
+    )
+
+
+def variance(s: Setting, finish: Callable[[Any], Any]) -> Reduction:
+    """Chan's rule joins two groups from their counts, their means and their sums of squared deviations."""
+
+    def joined(a: tuple, b: tuple, gap: Any) -> tuple:
+        count = a[0] + b[0]
+        move = gap * (b[0] / np.where(count > 1, count, 1))
+        return count, a[1] + move, a[2] + b[2] + move * gap * a[0]
+
+    def joined_with_pivots(a: tuple, b: tuple) -> tuple:
+        pivot = np.where(a[0] > 0, a[3], b[3])
+        return *joined(a, b, (b[3] - pivot) + (b[1] - a[1])), pivot
+
+    def write(state: tuple, count: Any) -> Any:
+        freedom = state[0] - s.ddof
+        spread = (state[2] + 0 * state[1]) / np.where(freedom > 0, freedom, np.nan if s.skips_nan else 0)
+        return finish(spread)  # the product with 0 makes it NaN where the mean is infinite
+
+    if s.result != _FLOAT64:
+        return Reduction(
+            (0, 0, 0), lambda x: (s.counts(x), s.value(x), 0.0), lambda a, b: joined(a, b, b[1] - a[1]), write
+        )
+    # With no wider type to hold a huge mean, it is kept as a distance from one of the values.
+    return Reduction((0, 0, 0, 0), lambda x: (s.counts(x), 0.0, 0.0, s.value(x)), joined_with_pivots, write)
+
+
+def logsumexp(s: Setting) -> Reduction:
+    """The state is the largest value, and the sum of the others' exponentials as a multiple of its own."""
+
+    def combine(a: tuple, b: tuple) -> tuple:
+        ratio, first = np.exp(-abs(np.where(a[0] == b[0], 0, a[0] - b[0]))), a[0] > b[0]
+        rest = np.where(first, a[1], b[1]) + (np.where(first, b[1], a[1]) + 1) * ratio
+        return np.where(first, a[0], b[0]), rest
+
+    return Reduction(
+        (-np.inf, -1),
+        lambda x: (x.astype(s.result), s.result.type(0)),
+        combine,
+        lambda state, _: state[0] + np.log1p(state[1]),
+    )

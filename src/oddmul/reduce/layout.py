@@ -1,0 +1,88 @@
+"""Check a call's axes and shapes, and describe its arrays to the planner. The answers are remembered."""
+
+import math
+import operator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oddmul.cpu.reduction import plan as planning
+from oddmul.cpu.target import Target
+from oddmul.monoid import Monoid
+
+Shape = tuple[int, ...]
+Form = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and dtype
+
+
+class Extent(NamedTuple):
+    whole: Shape  # of the inputs, once broadcast
+    axes: Shape  # those to reduce, ascending
+    result: Shape
+    length: int  # the values in each result
+
+
+def hashable_axis(axis: Any) -> int | Shape | None:
+    if axis is None or type(axis) is int:
+        return axis
+    axes = axis if isinstance(axis, tuple | list) else [axis]
+    try:
+        if not any(isinstance(x, bool) for x in axes):
+            return tuple(map(operator.index, axes))
+    except TypeError:
+        pass
+    raise TypeError(f"axis is {axis!r}; pass None, a whole number or a tuple of them")
+
+
+@lru_cache(maxsize=1024)
+def extent(shapes: tuple[Shape, ...], axis: int | Shape | None, keepdims: bool) -> Extent:
+    try:
+        whole = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"the arrays have shapes {shapes}; they must broadcast against each other") from None
+    rank = len(whole)
+    named = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
+    if not all(-rank <= i < rank for i in named):
+        raise np.exceptions.AxisError(f"axis is {axis} and the shape is {whole}; name axes that the array has")
+    axes = tuple(sorted({i % rank for i in named}))
+    if len(axes) < len(named):
+        raise ValueError(f"axis is {axis}; name each axis only once")
+    result = tuple(1 if i in axes else size for i, size in enumerate(whole) if keepdims or i not in axes)
+    return Extent(whole, axes, result, math.prod(whole[i] for i in axes))
+
+
+def position_strides(shape: Shape, axes: Shape) -> Shape:
+    """Positions count through the reduced axes in C order."""
+    return tuple(math.prod(shape[j] for j in axes if j > i) * (i in axes) for i in range(len(shape)))
+
+
+@lru_cache(maxsize=1024)
+def plan(
+    target: Target,
+    monoid: Monoid,
+    sizes: Extent,
+    inputs: tuple[Form, ...],
+    outputs: tuple[tuple[Shape, np.dtype], ...],
+    positions: tuple[int, Shape] | None = None,
+) -> planning.Plan:
+    """`outputs` are strides and dtypes. `positions`, for a part of an array, are its first and their strides."""
+    whole, axes = sizes.whole, sizes.axes
+    first, steps = positions or (0, position_strides(whole, axes))
+    operands = [
+        (0,) * (len(whole) - len(shape)) + tuple(stride * (size > 1) for size, stride in zip(shape, strides))
+        for shape, strides, _ in inputs
+    ]
+    operands.append(steps if monoid.uses_position else (0,) * len(whole))
+    for strides, _ in outputs:
+        kept = iter(stride for i, stride in enumerate(strides) if len(strides) < len(whole) or i not in axes)
+        operands.append(tuple(0 if i in axes else next(kept) for i in range(len(whole))))
+    every = [planning.Axis(size, strides) for size, strides in zip(whole, zip(*operands))]
+    return planning.plan(
+        target,
+        monoid,
+        [dtype for *_, dtype in inputs],
+        [dtype for _, dtype in outputs],
+        [axis for i, axis in enumerate(every) if i not in axes],
+        [every[i] for i in axes],
+        (0,) * len(inputs) + (first,) + (0,) * len(outputs),
+    )

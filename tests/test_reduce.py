@@ -1,0 +1,282 @@
+"""The built-in reductions give what NumPy gives, for every type and every way of holding an array."""
+
+import math
+import pickle
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+import scipy.special
+from holding import ORDERS, guarded, held, same
+
+import oddmul as om
+from oddmul import reduce
+
+DEFINITIONS = {
+    **{name: getattr(np, name, None) for name in reduce.__all__ if name.islower()},
+    "sum_of_squares": lambda x, **options: np.sum(np.square(x.astype(np.sum(x[:0]).dtype)), **options),
+    "logsumexp": lambda x, **options: scipy.special.logsumexp(x if x.dtype.kind == "f" else x * 1.0, **options),
+}
+DTYPES = ["bool", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
+# One for each arrangement of the lanes, most with ragged edges: the middle axis is reduced.
+SHAPES = {
+    "long rows": (3, 2077, 1),
+    "short rows": (37, 21, 1),
+    "wide": (2, 141, 83),
+    "narrow": (19, 13, 3),
+    "narrow and long": (2, 140_001, 3),
+    "one value": (1, 1, 1),
+}
+
+
+def check(name, x, axis=None, **options):
+    found = getattr(reduce, name)(x, axis, **options)
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        dtype = np.asarray(DEFINITIONS[name](x, axis=axis, **options)).dtype.newbyteorder("=")
+        exact = DEFINITIONS[name](x.astype(float) if x.dtype.kind == "f" else x, axis=axis, **options)
+        expected = np.asarray(exact).astype(dtype)
+    assert isinstance(found, np.ndarray if expected.ndim else np.generic)
+    assert (found.dtype, found.shape) == (dtype, expected.shape)
+    if dtype.kind == "f":
+        tolerance = max(4 * np.finfo(dtype).eps, 1e-11)
+        np.testing.assert_allclose(found, expected, tolerance, tolerance)
+    else:
+        same(found, expected)
+
+
+def values(rng, shape, dtype):
+    if np.dtype(dtype).kind == "f":
+        return guarded(rng.normal(1, 2, shape).astype(dtype))
+    return guarded(rng.integers(-100, 100, shape).astype(dtype) if dtype != "bool" else rng.random(shape) < 0.5)
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+def test_each_built_in(name, dtype, rng):
+    x = values(rng, (3, 43, 35), dtype)
+    if name.startswith("nan") and x.dtype.kind == "f":
+        x[rng.random(x.shape) < 0.3], x[1, :, 7] = np.nan, np.nan
+    check(name, x, 1)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, ">f4", ">i2", ">f2"])
+def test_each_type(dtype, rng):
+    for name, shape in ("sum", "short rows"), ("min", "long rows"), ("argmax", "narrow"), ("mean", "wide"):
+        check(name, values(rng, SHAPES[shape], dtype), 1)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_arrangement_on_each_family(family, shape, rng):
+    check("argmin", values(rng, SHAPES[shape], "f4").round(), 1)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", ["var", "logsumexp", "max"])
+def test_each_arrangement(name, shape, rng):
+    check(name, values(rng, SHAPES[shape], "f4"), 1)
+
+
+def test_any_axes_of_any_view(rng):
+    """A sum of values weighted by their positions notices any element that is missed, repeated or misplaced."""
+    weighted = reduce.Reduction(0, lambda x, position: x * (position + 1), np.add)
+    sizes = [1, 2, 3, 4, 5, 8, 9, 17, 64, 130, 257, 1100, 5000, 70_000]
+    for _ in range(400):
+        shape = rng.choice(sizes, rng.integers(1, 5))
+        if shape.prod() > 300_000:
+            continue
+        x = held(rng.integers(-99, 99, shape), rng.choice([*ORDERS, "rows", "rows"]))
+        x = x.transpose(rng.permutation(x.ndim))
+        x = x[tuple(rng.choice(np.s_[:, :, ::-1, : n // 2 + 1]) for n in x.shape)]
+        axes = tuple(i for i in range(x.ndim) if rng.random() < 0.5)
+        reduced = [n if i in axes else 1 for i, n in enumerate(x.shape)]
+        expected = (x * (np.arange(math.prod(reduced)).reshape(reduced) + 1)).sum(axes)
+        same(weighted(x, axis=axes[::-1]), expected)
+
+
+@pytest.mark.parametrize("axis", [None, -1, 0, (0, 2), (-1, 1), (), np.int8(1)])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_axes(axis, keepdims, rng):
+    check("sum", values(rng, (9, 10, 11), "f8"), axis, keepdims=keepdims)
+
+
+def test_other_ways_to_hold_numbers(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(12.0).reshape(3, 4))
+    same(reduce.sum(np.load(tmp_path / "x.npy", mmap_mode="r"), 0), [12, 15, 18, 21])
+    same(reduce.sum([[1, 2], [3, 4]], [1]), [3, 7])
+    same(reduce.sum(2.5), 2.5)
+    same(reduce.sum(np.broadcast_to(np.arange(3), (1000, 3)), 0), [0, 1000, 2000])
+    same(reduce.sum(np.uint8([0, 2, 255]).view(bool)), 2)
+    records = np.zeros(100, [("flag", "u1"), ("value", "f8")])
+    records["value"] = np.arange(100)
+    same(reduce.sum(records["value"]), 4950)
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_empty_arrays(name):
+    function = getattr(reduce, name)
+    assert function(np.ones((0, 3)), 1).shape == (0,)
+    if name.endswith(("min", "max")):
+        with pytest.raises(ValueError, match="length 0"):
+            function(np.ones((0, 3)), 0)
+    else:
+        expected = {"prod": 1, "logsumexp": -np.inf}.get(name, 0 if "sum" in name else np.nan)
+        same(function(np.ones((0, 1)), 0), [expected])
+
+
+@pytest.mark.parametrize("name", ["max", "min", "argmax", "argmin", "nanmax", "sum", "var", "logsumexp"])
+def test_special_values_at_each_position(name, rng):
+    for special in np.nan, np.inf, -np.inf:
+        x = values(rng, (210, 210), "f4")
+        np.fill_diagonal(x, special)
+        x[::3, 100] = special
+        check(name, x, 0)
+        check(name, x, 1)
+        check(name, np.full_like(x, special), 0)
+
+
+def test_zeros_of_either_sign_tie():
+    for x in [-0.0, 0.0], [0.0, -0.0]:
+        assert reduce.argmax(x) == reduce.argmin(x) == 0
+
+
+@pytest.mark.parametrize("length", [127, 128, 256])
+def test_small_integers_do_not_wrap(length):
+    for name in "sum", "mean":
+        check(name, np.full(length, 127, np.int8))
+
+
+def test_options(rng):
+    x = values(rng, (40, 16), "f8") * 30
+    for dtype in np.int8, np.float32, bool:
+        check("sum", x.astype(int), 0, dtype=dtype)
+    check("sum", x, 0, dtype=int)
+    for ddof in 1, 0.5, 40, 41:
+        check("var", x, 0, ddof=ddof)
+        check("nanstd", x, 0, ddof=ddof)
+
+
+def test_products_do_not_overflow_on_the_way():
+    assert reduce.prod(np.arange(1000.0)) == 0
+    assert reduce.prod(np.tile([2.0**600, 2.0**-600], 500)) == 1
+    for x in [1e200, 1e200], [1e-200, -1e-200], [5e-324, 1e300], [0, np.inf], [1.5e308, 1], [1e-160, 1e-160]:
+        np.testing.assert_equal(reduce.prod(x), x[0] * x[1])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_out(order, rng):
+    for shape in (5, 30, 17), (2, 140_001, 3):
+        x = values(rng, shape, "f4")
+        out = held(np.full(shape[::2], np.nan), order)
+        assert reduce.sum(x, 1, out=out) is out
+        np.testing.assert_allclose(out, x.sum(1, dtype=float), 1e-12)
+
+
+def test_out_that_is_awkward(rng):
+    x = values(rng, (40, 16), "f8")
+    expected = reduce.sum(x, 0)
+    same(reduce.sum(x, 0, out=np.empty(16, ">f8")), expected)
+    same(reduce.sum(x, 0, out=x[3]), expected)
+
+
+def test_rounding_to_float16():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        x = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.0003, np.float32([65519, 65520, 1e30])])
+        np.testing.assert_array_equal(reduce.max(x, (), out=np.empty(len(x), np.float16)), x.astype(np.float16))
+
+
+def test_tensors(rng):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(rng.normal(1, 1, (300, 40)).astype(np.float32))
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        y = x.to(dtype)
+        torch.testing.assert_close(reduce.sum(y, 0), y.double().sum(0).float().to(dtype), rtol=0, atol=0)
+        torch.testing.assert_close(reduce.max(y.T), y.max(), rtol=0, atol=0)
+    assert reduce.mean(x, dtype=torch.bfloat16) == x.mean().bfloat16()
+    out = torch.empty(40, dtype=torch.bfloat16)
+    assert reduce.max(x, 0, out=out) is out
+    assert torch.equal(out, x.amax(0).bfloat16())
+    with pytest.raises(ValueError, match="requires gradients"):
+        reduce.sum(x.requires_grad_())
+    with torch.no_grad():
+        assert reduce.max(x) == x.max()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: reduce.sum(x, 2), ValueError, "axis is 2"),
+        (lambda x: reduce.sum(x, (0, -2)), ValueError, "only once"),
+        (lambda x: reduce.sum(x, 1.0), TypeError, "axis is 1.0"),
+        (lambda x: reduce.sum(x, True), TypeError, "axis is True"),
+        (lambda x: reduce.sum(x, 0, np.float64), TypeError, "keepdims is"),
+        (lambda x: reduce.sum(x * 1j), TypeError, "complex"),
+        (lambda x: reduce.sum(x, dtype=complex), TypeError, "dtype is complex"),
+        (lambda x: reduce.sum(x, ddof=1), TypeError, "takes none"),
+        (lambda x: reduce.max(x, dtype=float), TypeError, "takes none"),
+        (lambda x: reduce.var(x, ddof="1"), TypeError, "ddof is '1'"),
+        (lambda x: reduce.var(x, dtype=int), TypeError, "floating-point"),
+        (lambda x: reduce.logsumexp(x, dtype=int), TypeError, "floating-point"),
+        (lambda x: reduce.sum(x, 0, out=np.empty(2)), ValueError, "out has shape"),
+        (lambda x: reduce.sum(x, 0, out=np.empty(3, int)), TypeError, "out has dtype"),
+        (lambda x: reduce.sum(np.ma.masked_equal(x, 1)), ValueError, "masked"),
+    ],
+)
+def test_wrong_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.ones((2, 3)))
+
+
+def test_float32_means_over_a_leading_axis():
+    same(reduce.mean(np.ones((20_000_000, 2), np.float32), 0), [1, 1])
+
+
+@pytest.mark.parametrize("size", [10**6, pytest.param(10**8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("columns", [1, 2, 8])
+def test_float32_accuracy(size, columns, rng):
+    column = rng.standard_normal(size, np.float32) + np.float32(10_000.1)
+    x, exact = np.repeat(column[:, None], columns, 1), column.astype(float)
+    for name in "sum", "mean", "var":
+        np.testing.assert_allclose(getattr(reduce, name)(x, 0), getattr(exact, name)(), rtol=1e-7)
+
+
+def test_variance_under_a_huge_mean(rng):
+    assert reduce.std([10000000.2, *[10000000.1, 10000000.3] * 500], ddof=1) == pytest.approx(0.1, rel=1e-8)
+    x = rng.integers(0, 5, 100_001).astype(float)
+    x[0] = 1000
+    assert reduce.var(x + 1e15) == pytest.approx(x.var(), rel=1e-13)
+    assert reduce.var(np.full(100, 1e308)) == reduce.nanvar([1e308, np.nan, 1e308]) == 0
+
+
+@pytest.mark.parametrize("shape", [(1, 1 << 20, 1), (1, 300_001, 3), (3, 5000, 70), (5000, 50, 1)])
+def test_the_same_bits_at_any_thread_count_and_alignment(shape, rng):
+    x = rng.normal(size=shape)
+    shifted = np.concatenate([[0], x.ravel()])[1:].reshape(shape)
+    expected = reduce.sum(x, 1)
+    for count in 1, 2, 7:
+        om.set_num_threads(count)
+        same(reduce.sum(shifted, 1), expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 1 << 22, 1), (1, 1 << 20, 3), (2, 8000, 256)])
+def test_views_are_not_copied_and_the_workspace_is_as_promised(shape):
+    x = np.ones(shape, np.float32)[:, ::-1].T
+    promised = reduce.var.workspace_bytes(x, axis=1)
+    reduce.var(x, 1)
+    om.set_num_threads(1)
+    tracemalloc.start()
+    result = reduce.var(x, 1)
+    extra = tracemalloc.get_traced_memory()[1] - result.nbytes
+    tracemalloc.stop()
+    assert promised <= extra <= promised + 8000 < x.nbytes / 100
+
+
+def test_built_ins_pickle():
+    assert pickle.loads(pickle.dumps(reduce.nanstd)) is reduce.nanstd
+
+
+def test_progress(capsys):
+    assert reduce.sum(np.ones(1 << 20), progress=True) == 1 << 20
+    assert "100%" in capsys.readouterr().err

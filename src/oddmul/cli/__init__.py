@@ -11,10 +11,11 @@ from rich.table import Table
 
 import oddmul
 from oddmul import demo
+from oddmul.cli import tile
 from oddmul.cpu import compile, target
 
 
-def _info(console: Console) -> None:
+def _info(console: Console, _: argparse.Namespace) -> None:
     """Show the processor, the chosen paths, the threads and the cache folder."""
     machine, folder = target.current(), compile.cache_folder()
     rows, vectors = machine.tile()
@@ -35,7 +36,7 @@ def _info(console: Console) -> None:
         console.print(f"[bold]{name:23}[/]{escape(fact)}", soft_wrap=True)
 
 
-def _demo(console: Console) -> None:
+def _demo(console: Console, _: argparse.Namespace) -> None:
     """Solve a small problem with each product, check it against NumPy, and compare the times."""
     table = Table("Problem", "Answer", box=None, caption="Every result was checked against NumPy's.")
     for heading in "oddmul", "NumPy", "Faster":
@@ -52,13 +53,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="oddmul", description=oddmul.__doc__)
     parser.add_argument("--version", action="version", version=oddmul.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run in ("demo", _demo), ("info", _info):
+    for name, run in ("demo", _demo), ("info", _info), ("tile", tile.run):
         commands.add_parser(name, help=run.__doc__, description=run.__doc__).set_defaults(run=run)
+    tile.add_arguments(commands.choices["tile"])
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     options = parser.parse_args(arguments)
     try:
-        options.run(Console(highlight=False))
-    except ValueError as error:
-        sys.exit(f"oddmul: {error}")
+        options.run(Console(highlight=False), options)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        sys.exit(f"oddmul: {tile.printable(named or error)}")
     except KeyboardInterrupt:
         sys.exit(130)

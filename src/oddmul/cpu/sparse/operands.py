@@ -1,0 +1,109 @@
+"""A kernel's view of grouped pairs, and of feature rows whose length is fixed at compile time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from oddmul.arrays import BFLOAT16
+from oddmul.cpu.staging import BYTE, INDEX, LINE, Index, Pointer, Value, index, loop, target, where
+from oddmul.cpu.views import Arguments, Layout, Matrix
+
+Pairs: TypeAlias = tuple[np.ndarray, np.ndarray]  # `rows` and `groups`, as `sparse.pairs.Pairs` describes them
+
+BLOCK = 512  # target rows that one thread owns
+_UNROLLED = 8  # vectors of a row
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype("float64" if dtype.itemsize == 8 else "float32")
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that starts on a cache line, so that a short row is not fetched as two."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + LINE, BYTE)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE)
+
+
+def odd_lines(count: int, dtype: np.dtype) -> int:
+    """A pitch for rows of `count` elements that spreads them over all the sets of a cache."""
+    size = count * dtype.itemsize
+    return count if size < 4 * LINE else (-(-size // LINE) | 1) * LINE // dtype.itemsize
+
+
+class Groups:
+    """Takes a `Pairs` from the arguments."""
+
+    def __init__(self, arguments: Arguments, dtype: np.dtype) -> None:
+        self._rows, table = arguments.pointer(dtype), arguments.matrix(Layout(INDEX, 3, True, False))
+        self._table, (self.offsets, self.blocks, _) = table.data.view(INDEX), table.shape
+
+    def bounds(self, offset: Value, block: Value) -> Pointer:
+        """Where a group's start and stop are kept."""
+        return self._table + 2 * (offset * self.blocks + block)
+
+    def span(self, offset: Value, block: Value) -> tuple[Value, Value]:
+        bounds = self.bounds(offset, block)
+        return bounds[0], bounds[1]
+
+    def source(self, pair: Value) -> Value:
+        return index(self._rows[2 * pair])
+
+    def target(self, pair: Value) -> Value:
+        return index(self._rows[2 * pair + 1])
+
+    def put(self, pair: Value, source: Index, target: Value) -> None:
+        self._rows[2 * pair] = index(source).astype(self._rows.dtype)
+        self._rows[2 * pair + 1] = target.astype(self._rows.dtype)
+
+
+class Rows:
+    """Takes a contiguous matrix from the arguments. Its vectors load and store in the type that sums have."""
+
+    def __init__(self, arguments: Arguments, dtype: np.dtype, channels: int) -> None:
+        given = arguments.matrix(Layout(dtype, 2, True, False))
+        strides = [index(channels * dtype.itemsize), index(dtype.itemsize)]
+        self._matrix = Matrix(given.layout, given.data, given.shape, strides)
+        self.at, self.count, self.channels, self.dtype = self._matrix.at, given.rows, channels, dtype
+        self.lanes = target().lanes(sum_dtype(dtype).itemsize)
+
+    def vectors(self, channels: int | None = None) -> Iterator[tuple[Index, int]]:
+        """The position and length of each vector in so many channels, or in a whole row."""
+        whole, rest = divmod(self.channels if channels is None else channels, self.lanes)
+        looped = 0 if whole <= _UNROLLED else whole - whole % _UNROLLED
+        for first in loop(0, looped * self.lanes, _UNROLLED * self.lanes) if looped else ():
+            yield from ((first + i * self.lanes, self.lanes) for i in range(_UNROLLED))
+        yield from ((i * self.lanes, self.lanes) for i in range(looped, whole))
+        if rest:
+            yield whole * self.lanes, rest
+
+    def load(self, row: Index, channel: Index, count: int) -> Value:
+        """`count` elements, and then zeros."""
+        stored = self.at(row, channel).load(count)
+        if count < self.lanes:
+            stored = stored.shuffle([min(lane, count) for lane in range(self.lanes)], stored.filled(0))
+        return self._matrix.decode(stored)
+
+    def store(self, row: Index, channel: Index, vector: Value, count: int) -> None:
+        if self.dtype.itemsize == 2:
+            vector = (_to_bfloat16 if self.dtype == BFLOAT16 else _to_float16)(vector).astype("uint16")
+        self.at(row, channel).store(vector.shuffle(range(count)))
+
+
+def _to_bfloat16(x: Value) -> Value:
+    """Round to nearest, and ties to even."""
+    bits = x.view("uint32")
+    return where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+
+
+def _to_float16(x: Value) -> Value:
+    """Likewise, in integer arithmetic, since not every target can convert float16."""
+    bits = x.view("int32")
+    size = bits & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+    tiny = (size.view("float32") + 0.5).view("int32") - (126 << 23)  # at 0.5, float32's step is float16's smallest
+    huge = where(x == x, bits.filled(0x7C00), 0x7E00)
+    return where(size >= 143 << 23, huge, where(size < 113 << 23, tiny, normal)) | ((bits >> 16) & 0x8000)

@@ -1,0 +1,311 @@
+"""The fused products over pairs: `out[target] += features[source] @ weights[offset]`, and the weights' gradient.
+
+Both run on one register tile, of broadcast numbers by vectors. A forward task owns a block of target rows, and
+reads source rows where they lie. A gradient task owns one offset's sums over a run of blocks. Neither the order
+of the pairs nor the runs depend on the thread count, so the results do not.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from oddmul.cpu import target as targets
+from oddmul.cpu import threads
+from oddmul.cpu.compile import kernel
+from oddmul.cpu.elementary import multiply_add
+from oddmul.cpu.fetch import fetch_numbers
+from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs, Rows, aligned, odd_lines, sum_dtype
+from oddmul.cpu.staging import (
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    blocks,
+    branches,
+    ceiling,
+    constant,
+    index,
+    least,
+    loop,
+    repeat,
+    scratch,
+    target,
+    unrolled,
+    where,
+)
+from oddmul.cpu.target import Target
+from oddmul.cpu.views import Arguments, Layout, layout
+
+_RATE = 30e9  # terms a second on one thread, roughly
+_SLAB = 128  # the most output channels in a task
+_SOURCE_BYTES = 16 << 10  # of source rows, which stay in the nearest cache while the panels of weights pass by
+_CHUNK = 128  # pairs that a gradient tile sums at a time
+
+
+class Layer(NamedTuple):
+    """What a kernel is specialised for. Each group's output channels are cut into panels, as wide as the tile."""
+
+    dtype: np.dtype
+    row_dtype: np.dtype
+    groups: int
+    inputs: int  # channels in one group
+    outputs: int
+    height: int  # of the register tile
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def across(self) -> int:
+        """Panels in one group."""
+        return ceiling(self.outputs, self.width)
+
+    @property
+    def panels(self) -> int:
+        return self.groups * self.across
+
+    @property
+    def slab(self) -> int:
+        """The most panels in a task."""
+        return min(self.panels, _SLAB // self.width)
+
+    def seconds(self, pairs: int) -> float:
+        return pairs * (self.inputs + 4) * self.panels * self.width / _RATE
+
+
+@cache
+def _layer(target: Target, dtype: np.dtype, row_dtype: np.dtype, groups: int, inputs: int, outputs: int) -> Layer:
+    lanes = target.lanes(sum_dtype(dtype).itemsize)
+
+    def height(vectors: int) -> int:
+        """Beside the sums lie a row of vectors and a broadcast. Each row's address takes a general register."""
+        return min(8, (target.registers - vectors - 1) // vectors)
+
+    def cycles(vectors: int) -> float:
+        """For each row and step, given two multiply-adds and two loads a cycle, which overlap imperfectly."""
+        rows = height(vectors)
+        return ceiling(outputs, vectors * lanes) * (rows * vectors + (rows + vectors) / 4) / rows
+
+    vectors = min(range(1, 5 if target.registers >= 32 else 4), key=cycles)
+    return Layer(dtype, row_dtype, groups, inputs, outputs, height(vectors), vectors, lanes)
+
+
+def _tile(
+    layer: Layer,
+    steps: Index,
+    left: Callable[[Value], list[Pointer]],
+    right: Pointer,
+    totals: Callable[[int], Pointer],
+    height: int,
+) -> None:
+    """Add to row i of `totals` the sum over k of the number at `left(k)[i]` times row k of the panel `right`.
+
+    Rows are added one after another, so two of them may be the same.
+    """
+    lanes, vectors = layer.lanes, range(layer.vectors)
+    sums = Variable([[constant(0, right.dtype, lanes) for _ in vectors] for _ in range(height)])
+    for k in unrolled(0, steps, target().unroll):
+        row = [(right + (k * layer.width + v * lanes)).load(lanes) for v in vectors]
+        numbers = (at.load() for at in left(k))
+        sums.value = [[multiply_add(x, y, z) for y, z in zip(row, old)] for x, old in zip(numbers, sums.value)]
+    for i, row in enumerate(sums.value):
+        start = totals(i)
+        for v in vectors:
+            at = start + v * lanes
+            at.store(at.load(lanes) + row[v])
+
+
+def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Value, Index, int]]:
+    """For each vector of a panel: its channel in `rows`, its place in the panel, and its length."""
+    first, ragged = (
+        panel // layer.across * layer.outputs + panel % layer.across * layer.width,
+        layer.outputs % layer.width,
+    )
+    for last in branches(panel % layer.across == layer.across - 1) if ragged else [False]:
+        for j, count in rows.vectors(ragged if last else layer.width):
+            yield first + j, j, count
+
+
+def _copy_row(features: Rows, row: Value, to: Pointer) -> None:
+    for j, count in features.vectors():
+        (to + j).store(features.load(row, j, count))
+
+
+def _pack(form: Layout, dtype: np.dtype, vectors: int) -> None:
+    """Weights become `[offset, group, panel, input channel, width]`, filled up with zeros."""
+    arguments, lanes = Arguments(), target().lanes(dtype.itemsize)
+    weights, packed, width = arguments.matrix(form), arguments.pointer(dtype), vectors * lanes
+    across = ceiling(weights.columns, width)
+    for number in loop(*arguments.span(arguments.integer(), weights.shape[0] * weights.shape[1] * across)):
+        column, panel = number % across * width, packed + number * weights.rows * width
+
+        def put(i: Value, j: Value, vector: Value, panel: Pointer = panel) -> None:
+            (panel + (i * width + j)).store(vector.astype(dtype))
+
+        columns = least(weights.columns - column, width)
+        fetch_numbers(weights.member(number // across), index(0), column, weights.rows, columns, lanes, put, vectors)
+
+
+def _forward(layer: Layer) -> None:
+    arguments, dtype, height = Arguments(), sum_dtype(layer.dtype), layer.height
+    pairs = Groups(arguments, layer.row_dtype)
+    features, out = (Rows(arguments, layer.dtype, layer.groups * size) for size in (layer.inputs, layer.outputs))
+    packed, bias = arguments.pointer(dtype), arguments.pointer(dtype)
+    slab = arguments.integer()
+    slabs = ceiling(index(layer.panels), slab)
+    block, first = arguments.task // slabs, arguments.task % slabs * slab
+    panels, count = least(layer.panels - first, slab), least(out.count - block * BLOCK, BLOCK)
+
+    pitch = odd_lines(layer.slab * layer.width, dtype)
+    totals = scratch(dtype, (BLOCK + 1) * pitch)  # the extra row takes what a tile computes past its group's end
+    for i in loop(0, count + 1):
+        for j in loop(0, panels * layer.width, layer.lanes):
+            (totals + (i * pitch + j)).store((bias + (first * layer.width + j)).load(layer.lanes))
+
+    chunk = max(1, _SOURCE_BYTES // (features.channels * dtype.itemsize * height)) * height
+    wide_pitch = odd_lines(ceiling(features.channels, layer.lanes) * layer.lanes, dtype)
+    widened = None if layer.dtype == dtype else scratch(dtype, chunk * wide_pitch)
+
+    def multiply(start: Value, size: Value, i: Value, panel: Value, weights: Pointer) -> None:
+        within = [least(i + r, size - 1) for r in range(height)]
+        channel = (first + panel) // layer.across * layer.inputs if layer.groups > 1 else 0
+        rows = [widened + r * wide_pitch if widened else features.at(pairs.source(start + r), 0) for r in within]
+        rows = [row + channel for row in rows]
+
+        def total(r: int) -> Pointer:
+            row = where(i + r < size, pairs.target(start + within[r]) & (BLOCK - 1), count)
+            return totals + (row * pitch + panel * layer.width)
+
+        _tile(layer, layer.inputs, lambda k: [row + k for row in rows], weights, total, height)
+
+    for offset in loop(0, pairs.offsets):
+        for start, size in blocks(*pairs.span(offset, block), chunk):
+            if widened:
+                for i in loop(0, size):
+                    _copy_row(features, pairs.source(start + i), widened + i * wide_pitch)
+            for panel in loop(0, panels):
+                weights = packed + (offset * layer.panels + first + panel) * (layer.inputs * layer.width)
+                for i in loop(0, size, height):
+                    multiply(start, size, i, panel, weights)
+
+    for i in loop(0, count):
+        for panel in loop(0, panels):
+            for channel, j, length in _panel_vectors(layer, out, first + panel):
+                vector = (totals + (i * pitch + panel * layer.width + j)).load(layer.lanes)
+                out.store(block * BLOCK + i, channel, vector, length)
+
+
+def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs: Pairs, rows: int) -> np.ndarray:
+    """`weights` is (offsets, groups, inputs, outputs), with any strides."""
+    offsets, groups, inputs, outputs = weights.shape
+    layer = _layer(targets.current(), features.dtype, pairs[0].dtype, groups, inputs, outputs)
+    dtype = sum_dtype(features.dtype)
+    packed = aligned((offsets * layer.panels, inputs, layer.width), dtype)
+    seconds = packed.size * 4e-10
+    size, tasks = threads.share(len(packed), seconds)
+    threads.run(kernel(_pack, layout(weights), dtype, layer.vectors), [weights, packed], [size], tasks, seconds)
+    padded = np.zeros((groups, layer.across * layer.width), dtype)
+    padded[:, :outputs] = bias.reshape(groups, outputs)
+
+    out, seconds = aligned((rows, groups * outputs), features.dtype), layer.seconds(len(pairs[0]) + rows)
+    count, sharing = ceiling(rows, BLOCK), threads.threads_for(seconds)
+    slabs = max(ceiling(layer.panels, layer.slab), ceiling(4 * sharing, count) if sharing > 1 else 1)
+    slab = ceiling(layer.panels, slabs)
+    arrays, tasks = [*pairs, features, out, packed, padded], count * ceiling(layer.panels, slab)
+    threads.run(kernel(_forward, layer), arrays, [slab], tasks, seconds, len(pairs[0]))
+    return out
+
+
+def _chunks(
+    pairs: Groups, offset: Value, first: Value, last: Value, take: Callable[[Value, Value], None]
+) -> Iterator[Value]:
+    """Call `take(pair, slot)` for an offset's pairs in these blocks, and yield the slots filled after each chunk."""
+    block, done = Variable(first), Variable(0)
+    with repeat(lambda: block.value < last):
+        filled = Variable(0)
+        with repeat(lambda: (filled.value < _CHUNK) & (block.value < last)):
+            start, stop = pairs.span(offset, block.value)
+            start += done.value
+            size = least(stop - start, _CHUNK - filled.value)
+            for i in loop(0, size):
+                take(start + i, filled.value + i)
+            filled.value += size
+            done.value = where(start + size == stop, 0, done.value + size)
+            block.value += index(start + size == stop)
+        yield filled.value
+
+
+def _weight_gradient(layer: Layer) -> None:
+    arguments, dtype, width = Arguments(), sum_dtype(layer.dtype), layer.width
+    pairs = Groups(arguments, layer.row_dtype)
+    features, gradient = (Rows(arguments, layer.dtype, layer.groups * size) for size in (layer.inputs, layer.outputs))
+    parts, run = arguments.pointer(dtype), arguments.integer()
+    slabs = ceiling(layer.panels, layer.slab)
+    part, first = arguments.task // slabs, arguments.task % slabs * layer.slab
+    block, offset, panels = part // pairs.offsets * run, part % pairs.offsets, least(layer.panels - first, layer.slab)
+
+    def total(panel: Value, row: Index) -> Pointer:
+        group = part * layer.groups + (first + panel) // layer.across
+        return parts + ((group * layer.inputs + row) * layer.across + (first + panel) % layer.across) * width
+
+    zeros = constant(0, dtype, width)
+    pitch, panel_pitch = odd_lines(ceiling(features.channels, layer.lanes) * layer.lanes, dtype), (_CHUNK + 1) * width
+    left, right = scratch(dtype, _CHUNK * pitch), scratch(dtype, layer.slab * panel_pitch)
+    for panel in loop(0, panels):
+        for i in loop(0, layer.inputs):
+            total(panel, i).store(zeros)
+        if layer.outputs % width:
+            for slot in loop(0, _CHUNK):
+                (right + (panel * panel_pitch + slot * width)).store(zeros)
+
+    def take(pair: Value, slot: Value) -> None:
+        row = pairs.target(pair)
+        _copy_row(features, pairs.source(pair), left + slot * pitch)
+        for panel in loop(0, panels):
+            for channel, j, count in _panel_vectors(layer, gradient, first + panel):
+                (right + (panel * panel_pitch + slot * width + j)).store(gradient.load(row, channel, count))
+
+    def multiply(steps: Value, i: Value, height: int, panel: Value) -> None:
+        strip = left + (((first + panel) // layer.across * layer.inputs if layer.groups > 1 else 0) + i)
+        numbers = lambda k: [strip + (k * pitch + r) for r in range(height)]  # noqa: E731
+        _tile(layer, steps, numbers, right + panel * panel_pitch, lambda r: total(panel, i + r), height)
+
+    # Input channels are cut into strips whose heights differ by one at most, so that none is short of work.
+    short, taller = divmod(layer.inputs, ceiling(layer.inputs, layer.height))
+    strips = (0, taller * (short + 1), short + 1), (taller * (short + 1), layer.inputs, short)
+    for steps in _chunks(pairs, offset, block, least(block + run, pairs.blocks), take):
+        for start, stop, height in strips:
+            for i in loop(start, stop, height) if start < stop else ():
+                for panel in loop(0, panels):
+                    multiply(steps, i, height, panel)
+
+
+def runs(blocks: int, part: int, operands: int) -> tuple[int, int]:
+    """Cut blocks into runs with partial sums of `part` elements each: the blocks in a run, and how many runs.
+
+    A run's rows stay in cache while its offsets take turns. The sums stay small beside the `operands`' elements.
+    """
+    size = ceiling(blocks, max(1, min(blocks // 4, operands // (4 * part), (1 << 23) // part)))
+    return size, ceiling(blocks, size)
+
+
+def weight_gradient(features: np.ndarray, gradient: np.ndarray, pairs: Pairs, groups: int) -> np.ndarray:
+    """(offsets, groups, inputs, outputs), in the type of the sums."""
+    (offsets, count, _), inputs, outputs = pairs[1].shape, features.shape[1] // groups, gradient.shape[1] // groups
+    layer = _layer(targets.current(), features.dtype, pairs[0].dtype, groups, inputs, outputs)
+    run, count = runs(count, offsets * inputs * layer.panels * layer.width, features.size + gradient.size)
+    parts = aligned((count, offsets, groups, inputs, layer.across * layer.width), sum_dtype(features.dtype))
+    tasks, work = count * offsets * ceiling(layer.panels, layer.slab), len(pairs[0])
+    arrays = [*pairs, features, gradient, parts]
+    threads.run(kernel(_weight_gradient, layer), arrays, [run], tasks, layer.seconds(work), work)
+    return add_parts(parts[..., :outputs])
+
+
+def add_parts(parts: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(parts[0]) if len(parts) == 1 else parts.sum(0)

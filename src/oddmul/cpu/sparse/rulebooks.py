@@ -1,0 +1,256 @@
+"""Find the pairs of rows that a convolution joins, already grouped by offset and block.
+
+Each kernel runs twice. The first pass only counts, which says where each group starts, and the second fills them in.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from oddmul.cpu import threads
+from oddmul.cpu.compile import Kernel, kernel
+from oddmul.cpu.sparse import keys as hashing
+from oddmul.cpu.sparse.keys import CLASS, Fields, Key, Scaling, load_key, moved, probe, row_dtype, store_key, within
+from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs
+from oddmul.cpu.staging import (
+    INDEX,
+    WORD,
+    Pointer,
+    Value,
+    Variable,
+    branches,
+    ceiling,
+    index,
+    least,
+    loop,
+    repeat,
+    scratch,
+    unrolled,
+    when,
+)
+from oddmul.cpu.views import Arguments
+
+_FILTER_BITS = 32  # for each site; so one miss in 32 or fewer goes on to the table
+
+
+class _Passes:
+    """Runs a kernel that takes pairs, `arrays`, whether it is filling, and `integers`."""
+
+    def __init__(self, code: Kernel, dtype: np.dtype, offsets: int, targets: int, tasks: int, seconds: float) -> None:
+        self._code, self._tasks, self._seconds = code, tasks, seconds
+        self._rows, self._groups = np.zeros((0, 2), dtype), np.zeros((offsets, ceiling(targets, BLOCK), 2), INDEX)
+
+    def _run(self, filling: bool, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> None:
+        if self._groups.size:
+            arrays = [self._rows, self._groups, *arrays]
+            threads.run(self._code, arrays, [filling, *integers], self._tasks, self._seconds)
+
+    def count(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> int:
+        """Make room for the pairs, leave every group empty at its start, and say how much room there is."""
+        self._run(False, arrays, integers)
+        starts, counts = self._groups.reshape(-1, 2).T
+        np.cumsum(counts[:-1], out=starts[1:])
+        self._rows = np.zeros((int(counts.sum()), 2), self._rows.dtype)
+        counts[:] = starts
+        return len(self._rows)
+
+    def fill(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> Pairs:
+        self._run(True, arrays, integers)
+        return self._rows, self._groups
+
+    def both(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> Pairs:
+        self.count(arrays, integers)
+        return self.fill(arrays, integers)
+
+
+@contextmanager
+def _appending(pairs: Groups, offset: Value, block: Value) -> Iterator[Variable]:
+    """A group's stop, to be moved on."""
+    bounds = pairs.bounds(offset, block)
+    stop = Variable(bounds[1])
+    yield stop
+    bounds[1] = stop.value
+
+
+def _reverse(old: np.dtype, new: np.dtype) -> None:
+    arguments = Arguments()
+    pairs, given, filling = Groups(arguments, new), Groups(arguments, old), arguments.integer() != 0
+    for offset in loop(*arguments.span(arguments.integer(), pairs.offsets)):
+        for block in loop(0, given.blocks):
+            for pair in loop(*given.span(offset, block)):
+                target = given.source(pair)
+                with _appending(pairs, offset, index(target.view(WORD) // BLOCK)) as stop:
+                    with when(filling):
+                        pairs.put(stop.value, given.target(pair), target)
+                    stop.value += 1
+
+
+def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
+    """The same pairs from target to source. They may come in blocks of any size."""
+    offsets, dtype, seconds = len(pairs[1]), row_dtype(sources, targets), len(pairs[0]) * 2e-9
+    size, tasks = threads.share(offsets, seconds)
+    return _Passes(kernel(_reverse, pairs[0].dtype, dtype), dtype, offsets, sources, tasks, seconds).both(pairs, [size])
+
+
+def _filter_word(words: Pointer, bits: Value, key: Key) -> Pointer:
+    """The word in which a key has bit `key[0] % 64`. Neighbours along the last axis mostly share one."""
+    return words + (hashing.scatter([key[0] >> 6, *key[1:]]) >> (64 - bits).view(WORD))
+
+
+def _mark(words: int) -> None:
+    arguments = Arguments()
+    keys, marks, (count, bits) = arguments.pointer(WORD), arguments.pointer(WORD), arguments.integers(2)
+    for i in loop(0, count):
+        key = load_key(keys, i, words)
+        _filter_word(marks, bits, key)[0] |= key[0].filled(1) << (key[0] & 63)
+
+
+def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
+    """Most neighbours are absent, so a filter of bits weeds them out, without a branch, before the table is probed.
+
+    Unless sites repeat, what passes the filter is counted as present, which leaves small gaps between the groups.
+    """
+    arguments = Arguments()
+    pairs = Groups(arguments, dtype)
+    slots, distinct, keys, steps, marks = (arguments.pointer(kind) for kind in (dtype, WORD, WORD, WORD, WORD))
+    if repeats:  # the rows at site i are members[starts[i]:starts[i + 1]]
+        starts, members = arguments.pointer(INDEX), arguments.pointer(dtype)
+    filling, (count, centre, table_bits, filter_bits) = arguments.integer() != 0, arguments.integers(4)
+    block, hopefuls = arguments.task, scratch(INDEX, BLOCK + 1)
+    rows = block * BLOCK, least((block + 1) * BLOCK, count)
+
+    def emit(stop: Variable, source: Value, target: Value) -> None:
+        with when(filling):
+            pairs.put(stop.value, source, target)
+        stop.value += 1
+
+    def look_up(stop: Variable, step: Key) -> None:
+        passed = Variable(0)
+        for row in unrolled(*rows, 2):
+            key = moved(load_key(keys, row, words), step)
+            hopefuls[passed.value] = row
+            passed.value += index((_filter_word(marks, filter_bits, key)[0] >> (key[0] & 63)) & 1)
+        for exactly in [True] if repeats else branches(filling):
+            if not exactly:
+                stop.value += passed.value
+                continue
+            for i in loop(0, passed.value):
+                row = hopefuls[i]
+                site = index(probe(slots, distinct, table_bits, moved(load_key(keys, row, words), step))[0]) - 1
+                if repeats:
+                    with when(site >= 0):
+                        for member in loop(starts[site], starts[site + 1]):
+                            emit(stop, members[member], row)
+                else:  # a miss is written over, or else stays in the gap
+                    pairs.put(stop.value, site & ~(site >> 63), row)
+                    stop.value += 1 + (site >> 63)
+
+    for offset in loop(0, pairs.offsets):
+        with _appending(pairs, offset, block) as stop:
+            for own in branches(offset == centre):
+                if own:
+                    for row in loop(*rows):
+                        emit(stop, row, row)
+                else:
+                    look_up(stop, load_key(steps, offset, words))
+
+
+def _steps(taps: Sequence[Sequence[int]]) -> np.ndarray:
+    """Every choice of one tap an axis, in C order."""
+    return np.array(list(itertools.product(*taps)), INDEX)
+
+
+def submanifold(sites: np.ndarray, extent: Sequence[Sequence[int]], taps: Sequence[Sequence[int]]) -> Pairs:
+    """Each row reads the rows at its site plus each step, and only itself at the step of zeros.
+
+    `taps` lists the steps along each column of `sites`, and `extent` is what `keys.extent` gives.
+    """
+    count, dtype, steps = len(sites), row_dtype(len(sites)), _steps(taps)
+    fields = Fields(
+        *([end + pick(0, *axis) for end, axis in zip(ends, taps)] for ends, pick in zip(extent, (min, max)))
+    )
+    keys, numbers = fields.encode(sites, [Scaling()] * len(taps))[0], np.empty(count, dtype)
+    table = hashing.number(keys, numbers, 3)
+    filter_bits = (count * _FILTER_BITS // 64 + 1).bit_length()
+    marks = np.zeros(1 << filter_bits, WORD)
+    threads.run(kernel(_mark, fields.words), [keys, marks], [count, filter_bits])
+    arrays, repeats = [*table, keys, fields.pack(steps), marks], len(table.keys) <= count
+    if repeats:
+        ranks, counts = hashing.rank(numbers, len(table.keys) - 1)
+        starts, members = np.concatenate([[0], np.cumsum(counts, dtype=INDEX)]), np.empty(count, dtype)
+        members[starts[numbers] + ranks] = np.arange(count, dtype=dtype)
+        arrays += [starts, members]
+    centre = next(iter(np.flatnonzero(~steps.any(1)).tolist()), -1)
+    code, seconds = kernel(_neighbours, dtype, fields.words, repeats), count * len(steps) * 1.5e-9
+    passes = _Passes(code, dtype, len(steps), count, ceiling(count, BLOCK), seconds)
+    return passes.both(arrays, [count, centre, table.bits, filter_bits])
+
+
+def _reach(dtype: np.dtype, words: int, classes: int) -> None:
+    """List the keys that each row reaches. A stride lets each offset serve one class of rows, so they are chained."""
+    arguments = Arguments()
+    pairs = Groups(arguments, dtype)
+    reached, keys, steps, limits, kinds, served = (arguments.pointer(kind) for kind in [WORD] * 4 + [CLASS, INDEX])
+    filling, count = arguments.integer() != 0, arguments.integer()
+    box = [load_key(limits, i, words) for i in range(3)]
+    block, heads, chain = arguments.task, scratch(INDEX, classes + 1) + 1, scratch(INDEX, BLOCK)
+    first, size = block * BLOCK, least(count - block * BLOCK, BLOCK)
+    for kind in loop(-1, classes):
+        heads[kind] = -1
+    for back in loop(0, size):
+        i = size - 1 - back
+        head = heads + kinds[first + i]
+        chain[i], head[0] = head[0], i
+    for offset in loop(0, pairs.offsets):
+        step, link = load_key(steps, offset, words), Variable(heads[served[offset]])
+        with _appending(pairs, offset, block) as stop, repeat(lambda: link.value >= 0):  # noqa: B023
+            key = moved(load_key(keys, first + link.value, words), step)
+            with when(within(key, box), likely=True):
+                with when(filling):
+                    pairs.put(stop.value, 0, first + link.value)
+                    store_key(reached, stop.value, key)
+                stop.value += 1
+            link.value = chain[link.value]
+
+
+def spread(
+    sites: np.ndarray,
+    extent: Sequence[Sequence[int]],
+    taps: Sequence[Sequence[int]],
+    ups: Sequence[int],
+    downs: Sequence[int],
+    stops: Sequence[int | None],
+) -> tuple[np.ndarray, Pairs]:
+    """Each site c reaches every `(c * up + tap) / down` that is whole, and lies from 0 up to a stop that is not None.
+
+    It gives the sites reached, in the order first seen, and the pairs from those to the rows that reach them.
+    """
+    scalings, moves, served = [], [], []
+    for axis, up, down in zip(taps, ups, downs):
+        remainders = tuple(sorted({(axis[0] - tap) % down for tap in axis}))
+        scalings.append(Scaling(up, axis[0], down, remainders))
+        moves.append([-((axis[0] - tap) // down) for tap in axis])
+        served.append([remainders.index((axis[0] - tap) % down) for tap in axis])
+    low, high = (
+        [s(end) + pick(axis) for s, end, axis in zip(scalings, ends, moves)] for ends, pick in zip(extent, (min, max))
+    )
+    fields, classes, steps = Fields(low, high), [len(s.remainders) for s in scalings], _steps(moves)
+    keys, kinds = fields.encode(sites, scalings)
+    arrays = [
+        keys,
+        fields.pack(steps),
+        fields.limits(stops),
+        kinds,
+        np.ravel_multi_index(tuple(_steps(served).T), classes),
+    ]
+    count, most = len(sites), len(sites) * len(steps)
+    code, seconds = kernel(_reach, row_dtype(most), fields.words, math.prod(classes)), most / math.prod(classes) * 3e-9
+    passes = _Passes(code, row_dtype(most), len(steps), count, ceiling(count, BLOCK), seconds)
+    reached = np.empty((passes.count([keys, *arrays], [count]), fields.words), WORD)
+    pairs = passes.fill([reached, *arrays], [count])
+    table = hashing.number(reached, pairs[0][:, 0], 1.25)
+    narrow = sites.itemsize == 4 and min(low) >= -(2**31) and max(high) < 2**31
+    return fields.decode(table.keys[1:], sites.dtype if narrow else INDEX), pairs

@@ -53,7 +53,7 @@ def conv_backward(
 def grouped(
     weights: Any, features: tuple[int, ...], bias: tuple[int, ...] | None, rulebook: Rulebook, groups: int
 ) -> Any:
-    """Check weights, an array or a tensor, against the other shapes. View them as (offsets, groups, inputs, outputs)."""
+    """Check an array or a tensor against the other shapes, and view it as (offsets, groups, inputs, outputs)."""
     require_rulebook(rulebook)
     require_rows(features, "features", rulebook.inputs)
     groups, shape, kernel = whole(groups, "groups", 1), tuple(weights.shape), rulebook.kernel_size

@@ -28,7 +28,7 @@ def transposed_shape(shape: Iterable[int], *geometry: Iterable[int]) -> tuple[in
     return tuple(max(0, (n - 1) * s - 2 * p + d * (k - 1) + 1 + more) for n, k, s, p, d, more in zip(shape, *geometry))
 
 
-class _Sites:
+class CheckedSites:
     """A user's sites, checked, with the lowest and highest of each column."""
 
     def __init__(self, sites: Any, shape: Any = None) -> None:
@@ -80,7 +80,7 @@ class Rulebook:
     @staticmethod
     def submanifold(sites: Any, kernel_size: Any = 3, dilation: Any = 1) -> Rulebook:
         """Outputs lie on the inputs' sites, row for row. The kernel is centred as by torch's `padding="same"`."""
-        given = _Sites(sites)
+        given = CheckedSites(sites)
         kernel, _, _, dilations = given.geometry(kernel_size, 1, 0, dilation)
         taps = [[0], *([k * d - (size - 1) * d // 2 for k in range(size)] for size, d in zip(kernel, dilations))]
         given.require_reach(taps, [1] * len(taps))
@@ -95,7 +95,7 @@ class Rulebook:
         sites: Any, kernel_size: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, *, shape: Any = None
     ) -> Rulebook:
         """There is an output wherever `output * stride = input + padding - k * dilation`, within any `shape`'s grid."""
-        given = _Sites(sites, shape)
+        given = CheckedSites(sites, shape)
         kernel, strides, paddings, dilations = geometry = given.geometry(kernel_size, stride, padding, dilation)
         taps = [[p - k * d for k in range(size)] for size, p, d in zip(kernel, paddings, dilations)]
         grid = given.shape and strided_shape(given.shape, *geometry)
@@ -113,7 +113,7 @@ class Rulebook:
         output_padding: Any = 0,
     ) -> Rulebook:
         """There is an output at each `input * stride - padding + k * dilation`, within any `shape`'s grid."""
-        given = _Sites(sites, shape)
+        given = CheckedSites(sites, shape)
         kernel, strides, paddings, dilations = geometry = given.geometry(kernel_size, stride, padding, dilation)
         taps = [[k * d - p for k in range(size)] for size, p, d in zip(kernel, paddings, dilations)]
         more = per_axis(output_padding, "output_padding", given.axes, 0)
@@ -156,7 +156,11 @@ def require_rulebook(rulebook: Any) -> None:
 
 
 def _spread(
-    given: _Sites, taps: list[list[int]], ups: tuple[int, ...], downs: tuple[int, ...], grid: tuple[int, ...] | None
+    given: CheckedSites,
+    taps: list[list[int]],
+    ups: tuple[int, ...],
+    downs: tuple[int, ...],
+    grid: tuple[int, ...] | None,
 ) -> Rulebook:
     kernel, count = tuple(map(len, taps)), len(given.array)
     taps, ups, downs, stops = [[0], *taps], (1, *ups), (1, *downs), (None, *(grid or [None] * given.axes))

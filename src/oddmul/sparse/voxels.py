@@ -71,7 +71,7 @@ def lengths(value: Any, name: str, axes: int, dtype: np.dtype) -> np.ndarray:
 
 
 def occupied(cells: np.ndarray, kept: np.ndarray, clouds: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-    """For `cells`, a row of whole floats an axis: the distinct sites, and which points are kept with the site of each."""
+    """The distinct sites of the kept points; then those points, and the site of each. `cells` has a row an axis."""
     chosen = np.flatnonzero(kept)
     columns = [clouds, *cells] if len(chosen) == len(kept) else [column[chosen] for column in (clouds, *cells)]
     far = max(max(-float(column.min(initial=0)), float(column.max(initial=0))) for column in columns)

@@ -156,7 +156,7 @@ def _encode(dtype: np.dtype, homes: tuple[int, ...], divisions: tuple[tuple[int,
             scaled = (index(sites[i * len(homes) + axis]) * up + start).view(WORD)
             key[home] |= scaled // down << shift.view(WORD)
             matches = [scaled % down == remainder for remainder in remainders]
-            kind = kind * len(matches) + sum(place * index(match) for place, match in enumerate(matches))
+            kind = kind * len(matches) + reduce(operator.add, [n * index(match) for n, match in enumerate(matches)])
             if len(remainders) < down:
                 known &= reduce(operator.or_, matches)
         store_key(keys, i, key)

@@ -74,6 +74,10 @@ class Layer(NamedTuple):
         """The most panels in a task."""
         return min(self.panels, _SLAB // self.width)
 
+    def first_input(self, panel: Value) -> Index:
+        """The first input channel of a panel's group."""
+        return panel // self.across * self.inputs if self.groups > 1 else 0
+
     def seconds(self, pairs: int) -> float:
         return pairs * (self.inputs + 4) * self.panels * self.width / _RATE
 
@@ -173,9 +177,8 @@ def _forward(layer: Layer) -> None:
 
     def multiply(start: Value, size: Value, i: Value, panel: Value, weights: Pointer) -> None:
         within = [least(i + r, size - 1) for r in range(height)]
-        channel = (first + panel) // layer.across * layer.inputs if layer.groups > 1 else 0
         rows = [widened + r * wide_pitch if widened else features.at(pairs.source(start + r), 0) for r in within]
-        rows = [row + channel for row in rows]
+        rows = [row + layer.first_input(first + panel) for row in rows]
 
         def total(r: int) -> Pointer:
             row = where(i + r < size, pairs.target(start + within[r]) & (BLOCK - 1), count)
@@ -195,8 +198,8 @@ def _forward(layer: Layer) -> None:
 
     for i in loop(0, count):
         for panel in loop(0, panels):
-            for channel, j, length in _panel_vectors(layer, out, first + panel):
-                vector = (totals + (i * pitch + panel * layer.width + j)).load(layer.lanes)
+            for channel, place, length in _panel_vectors(layer, out, first + panel):
+                vector = (totals + (i * pitch + panel * layer.width + place)).load(layer.lanes)
                 out.store(block * BLOCK + i, channel, vector, length)
 
 
@@ -271,7 +274,7 @@ def _weight_gradient(layer: Layer) -> None:
                 (right + (panel * panel_pitch + slot * width + j)).store(gradient.load(row, channel, count))
 
     def multiply(steps: Value, i: Value, height: int, panel: Value) -> None:
-        strip = left + (((first + panel) // layer.across * layer.inputs if layer.groups > 1 else 0) + i)
+        strip = left + (layer.first_input(first + panel) + i)
         numbers = lambda k: [strip + (k * pitch + r) for r in range(height)]  # noqa: E731
         _tile(layer, steps, numbers, right + panel * panel_pitch, lambda r: total(panel, i + r), height)
 

@@ -1,0 +1,26 @@
+"""Adding sparse tensors whose sites differ."""
+
+import numpy as np
+import torch
+
+from oddmul.nn.sparse import pool
+from oddmul.sparse import Rulebook
+from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """A tensor with every site of any of them. If one of them has all the sites, it lends its rows and keys."""
+    sites = [checked_sites(x) for x in tens]
+    if len(grids := {(s.batch_size, s.shape, x.features.shape[1]) for s, x in zip(sites, tens)}) != 1:
+        raise ValueError(f"the tensors have batch_size, spatial_shape and channels {sorted(grids)}; these must agree")
+    order = sorted(range(len(tens)), key=lambda i: -len(sites[i].array))
+    largest, first = tens[order[0]], sites[order[0]]
+    rulebook = Rulebook.strided(torch.from_numpy(np.concatenate([sites[i].array for i in order])), 1)
+    result = largest.replace_feature(pool(torch.cat([tens[i].features for i in order]), rulebook, "sum"))
+    if not np.array_equal(rulebook.sites.numpy(), first.array):
+        result.indices, result.indice_dict = rulebook.sites, {}
+    return result
+
+
+sparse_add_hash_based = sparse_add

@@ -1,0 +1,116 @@
+"""Checked copies of tensors' indices, each of which keeps the rulebooks that were built on it.
+
+Models assign `.indices` and edit it in place, so a layer trusts a copy only after comparing the two.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from oddmul.sparse import Rulebook
+from oddmul.sparse.checks import integers, whole
+from oddmul.sparse.rulebook import CheckedSites
+
+_SAMPLES = 64  # rows that tell most sets of sites apart
+
+
+class Geometry(NamedTuple):
+    """All that a rulebook depends on, apart from the sites."""
+
+    kind: str  # the method of `Rulebook` that builds it
+    kernel_size: tuple[int, ...]
+    dilation: tuple[int, ...]
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    output_padding: tuple[int, ...] = ()
+
+
+class Sites:
+    """It lives as long as a tensor refers to it, and is found again by any tensor with equal indices."""
+
+    _living: WeakValueDictionary[tuple, Sites] = WeakValueDictionary()  # noqa: RUF012
+
+    def __init__(self, array: np.ndarray, shape: tuple[int, ...], batch_size: int) -> None:
+        self.array, self.shape, self.batch_size = array, shape, batch_size
+        self._built: dict[Geometry, tuple[Rulebook, Sites | None]] = {}  # None for itself, which would be a cycle
+        self._living.setdefault(_summary(array, shape, batch_size), self)
+
+    @staticmethod
+    def of(tensor: Any) -> Sites:
+        array, batch_size = integers(tensor.indices, "indices"), whole(tensor.batch_size, "batch_size", 0)
+        shape = tuple(whole(size, "spatial_shape", 0) for size in tensor.spatial_shape)
+        if array.ndim != 2 or array.shape[1] != 1 + len(shape):
+            raise ValueError(
+                f"indices has shape {array.shape}; pass rows of a batch number and {len(shape)} coordinates"
+            )
+        for known in tensor._sites, Sites._living.get(_summary(array, shape, batch_size)):
+            if known and (known.shape, known.batch_size) == (shape, batch_size) and np.array_equal(known.array, array):
+                break
+        else:
+            low, high = CheckedSites(array).extent
+            if len(array) and (min(low) < 0 or any(top >= size for top, size in zip(high, (batch_size, *shape)))):
+                raise ValueError(
+                    f"indices run from {low} to {high}; pass indices within batch_size {batch_size} "
+                    f"and spatial_shape {list(shape)}"
+                )
+            known = Sites(array.copy(), shape, batch_size)
+        tensor._sites = known
+        return known
+
+    def indices(self) -> torch.Tensor:
+        """A copy for a tensor to own."""
+        return torch.from_numpy(self.array.copy())
+
+    def rulebook(self, geometry: Geometry) -> tuple[Rulebook, Sites]:
+        """And the sites of its outputs."""
+        if geometry not in self._built:
+            self._built[geometry] = self._build(geometry)
+        rulebook, outputs = self._built[geometry]
+        return rulebook, outputs or self
+
+    def _build(self, geometry: Geometry) -> tuple[Rulebook, Sites | None]:
+        sites = torch.from_numpy(self.array)  # so that it is built on torch's threads
+        if geometry.kind == "submanifold":
+            return Rulebook.submanifold(sites, geometry.kernel_size, geometry.dilation), None
+        arguments = sites, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation
+        if geometry.kind == "strided":
+            rulebook = Rulebook.strided(*arguments, shape=self.shape)
+        else:
+            rulebook = Rulebook.transposed(*arguments, shape=self.shape, output_padding=geometry.output_padding)
+        assert rulebook.shape is not None
+        narrow = max(self.batch_size, *rulebook.shape) <= 2**31
+        array = rulebook.sites.numpy().astype(np.int32 if narrow else np.int64, copy=False)
+        return rulebook, Sites(array, rulebook.shape, self.batch_size)
+
+
+def _summary(array: np.ndarray, shape: tuple[int, ...], batch_size: int) -> tuple:
+    return len(array), shape, batch_size, array[:: 1 + len(array) // _SAMPLES].astype(np.int64).tobytes()
+
+
+class IndiceData(NamedTuple):
+    """What an `indice_key` stands for in a tensor's `indice_dict`."""
+
+    geometry: Geometry
+    rulebook: Rulebook
+    inputs: Sites
+    outputs: Sites
+
+    @property
+    def indices(self) -> torch.Tensor:
+        return self.inputs.indices()
+
+    @property
+    def out_indices(self) -> torch.Tensor:
+        return self.outputs.indices()
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return list(self.inputs.shape)
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return list(self.outputs.shape)

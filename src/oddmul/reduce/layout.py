@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddmul.cpu.reduction import plan as planning
+from oddmul.cpu.reduction.axes import Axis, Problem
 from oddmul.cpu.target import Target
 from oddmul.monoid import Monoid
 
@@ -76,9 +77,8 @@ def plan(
     for strides, _ in outputs:
         kept = iter(stride for i, stride in enumerate(strides) if len(strides) < len(whole) or i not in axes)
         operands.append(tuple(0 if i in axes else next(kept) for i in range(len(whole))))
-    every = [planning.Axis(size, strides) for size, strides in zip(whole, zip(*operands))]
-    return planning.plan(
-        target,
+    every = [Axis(size, strides) for size, strides in zip(whole, zip(*operands))]
+    problem = Problem(
         monoid,
         [dtype for *_, dtype in inputs],
         [dtype for _, dtype in outputs],
@@ -86,3 +86,4 @@ def plan(
         [every[i] for i in axes],
         (0,) * len(inputs) + (first,) + (0,) * len(outputs),
     )
+    return planning.plan(target, problem)

@@ -1,29 +1,15 @@
 """Move vectors between a reduction's arrays and its registers, whatever the strides and the stored type."""
 
-from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
 from oddmul.arrays import BFLOAT16
 from oddmul.cpu.elementary import magnitude
+from oddmul.cpu.reduction.recipe import Access, Spacing, Vector
 from oddmul.cpu.staging import BOOL, BYTE, Index, Pointer, Value, constant, least, where
-from oddmul.cpu.vector import SEGMENT, concatenate, load_transposed, split
+from oddmul.cpu.vector import SEGMENT, concatenate, load_transposed
 from oddmul.cpu.views import Layout, Matrix
-
-
-class Spacing(Enum):
-    """Where an array keeps the elements of neighbouring lanes."""
-
-    DENSE = "side by side"
-    SAME = "in one place"
-    TURNED = "apart, but each beside the element for its next step"
-    APART = "anywhere"
-
-
-class Access(NamedTuple):
-    dtype: np.dtype
-    spacing: Spacing
 
 
 class Strides(NamedTuple):
@@ -33,11 +19,11 @@ class Strides(NamedTuple):
 
 
 class Lanes:
-    """An array, seen as vectors that hold `width` neighbouring columns of each of `group` members."""
+    """An array, seen as vectors."""
 
-    def __init__(self, access: Access, strides: Strides, group: int, width: int) -> None:
+    def __init__(self, access: Access, strides: Strides, vector: Vector) -> None:
         self.dtype, self.spacing = access
-        self.strides, self.group, self.width = strides, group, width
+        self.strides, self.group, self.width, self.spare = strides, vector.group, vector.width, vector.spare
         nowhere = Pointer.at(strides.row, BYTE)  # only its decoding is used
         self._numbers = Matrix(Layout(self.dtype, 2, True, False), nowhere, [strides.row] * 2, [])
         self._stored = self._numbers.stored
@@ -61,31 +47,46 @@ class Lanes:
 
     def load_steps(self, at: Pointer, stride: Value, count: int) -> list[Value]:
         """The vectors of `count` steps, which lie `stride` bytes apart."""
-        if self.spacing is not Spacing.TURNED or count == 1:
+        side = min(SEGMENT // self._stored.itemsize, 1 << count.bit_length() - 1)
+        if self.spacing is not Spacing.TURNED or side == 1:
             return [self.load(at + stride * i) for i in range(count)]
-        places, side = self._places(at, self.width), SEGMENT // self._stored.itemsize
-        if side <= min(count, len(places)):
-            squares = [[place + first for place in places] for first in range(0, count, side)]
-            vectors = [x for rows in squares for x in load_transposed(rows.__getitem__, len(places))]
-        else:
-            vectors = [concatenate([place.load(count) for place in places])]
-            while len(vectors) < count:
-                vectors = [x.shuffle(range(first, len(x), 2)) for first in (0, 1) for x in vectors]
+        vectors: list[Value] = []
+        while len(vectors) < count:  # the last piece may overlap the one before
+            first = min(len(vectors), count - side)
+            vectors[first:] = _turned([place + first for place in self._places(at, self.width)], side)
         return [self._decoded(x) for x in vectors]
 
-    def store(self, at: Pointer, vector: Value) -> None:
+    def store(self, start: Pointer, member: Value, column: Value, vector: Value) -> None:
         """Convert `vector` to the array's type, and store it."""
         if self.dtype == BFLOAT16 or self.dtype == np.float16:
             narrowed = _to_bfloat16 if self.dtype == BFLOAT16 else _to_float16
             stored = narrowed(vector.astype("float32")).astype(self._stored)
         else:
             stored = vector.astype(self.dtype).astype(self._stored)
-        together = self.width if self.spacing is Spacing.DENSE else 1
-        for place, piece in zip(self._places(at, self.width // together), split(stored, together)):
-            place.store(piece)
+        columns = self.width - self.spare
+        together = 1 << columns.bit_length() - 1 if self.spacing is Spacing.DENSE else 1
+        if self.spare:
+            stored = where(
+                column < 0, stored.shuffle([(i + self.spare) % len(stored) for i in range(len(stored))]), stored
+            )
+        at = start + self.offset(member, 0 if self.spare else column, 0)
+        for i in range(self.group):
+            for j in sorted({min(j, columns - together) for j in range(0, columns, together)}):
+                piece = stored.shuffle(range(i * self.width + j, i * self.width + j + together))
+                (at + self.offset(i, j, 0)).view(self._stored).store(piece)
 
     def offset(self, member: Index, column: Index, row: Index) -> Value:
         return self.strides.member * member + self.strides.column * column + self.strides.row * row
+
+
+def _turned(places: list[Pointer], count: int) -> list[Value]:
+    """Read a power of two of elements at each place. Vector k holds element k of each."""
+    if count * places[0].dtype.itemsize == SEGMENT and count <= len(places):
+        return load_transposed(places.__getitem__, len(places))
+    vectors = [concatenate([place.load(count) for place in places])]
+    while len(vectors) < count:
+        vectors = [x.shuffle(range(first, len(x), 2)) for first in (0, 1) for x in vectors]
+    return vectors
 
 
 def _rounded_off(bits: Value, count: int) -> Value:

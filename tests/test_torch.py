@@ -52,8 +52,13 @@ def test_signs_of_weights(dtype):
 
 def test_gradients_are_never_silently_dropped():
     a = torch.ones(2, 2, requires_grad=True)
-    with pytest.raises(ValueError, match=r"a\.detach\(\)"):
-        om.semiring.matmul(a, a, MIN_PLUS)
+    for call in (
+        lambda: om.semiring.matmul(a, a, om.semiring.Semiring(np.add, np.add, 0)),
+        lambda: om.semiring.matmul(a, a, MIN_PLUS, out=torch.empty(2, 2)),
+        lambda: om.semiring.closure(a, MIN_PLUS),
+    ):
+        with pytest.raises(ValueError, match="requires gradients"):
+            call()
     with torch.no_grad():
         is_tensor_of(om.semiring.matmul(a, a, MIN_PLUS), [[2, 2], [2, 2]])
     saved = torch.ones(2, 2)
@@ -61,6 +66,48 @@ def test_gradients_are_never_silently_dropped():
     assert om.semiring.matmul(saved, saved, MIN_PLUS, out=saved) is saved
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_inside_torch_compile(rng):
+    def products(x):
+        bits = BitMatrix.from_signs(x)
+        return (
+            om.binary.hamming(bits, bits)
+            + om.semiring.matmul(x, x.T, MIN_PLUS)
+            + om.gf2.matmul(bits, bits.T).to_dense()
+        )
+
+    x = torch.from_numpy(rng.standard_normal((40, 50)))
+    is_tensor_of(torch.compile(products, backend="aot_eager")(x), products(x))
+
+
+@pytest.mark.parametrize("name", ["MIN_PLUS", "MAX_MIN", "MAX_TIMES", "LOG", "own"])
+@pytest.mark.parametrize(
+    ("first", "second"), [((3, 5), (5, 4)), ((2, 1, 3, 5), (3, 5, 4)), ((5,), (2, 5, 4)), ((5,), (5,))]
+)
+def test_gradients(name, first, second, rng):
+    own = om.semiring.Semiring(np.maximum, lambda x, y: np.where(x > 0, abs(x - 2 * y), np.exp(y)), -np.inf)
+    over = getattr(om.semiring, name, own)
+    a, b = (torch.from_numpy(rng.standard_normal(shape)).requires_grad_() for shape in (first, second))
+    is_tensor_of(om.semiring.matmul(a, b, over).detach(), om.semiring.matmul(a.detach(), b.detach(), over))
+    assert torch.autograd.gradcheck(lambda x, y: om.semiring.matmul(x, y, over), (a, b))
+
+
+@pytest.mark.parametrize(("name", "far"), [("MIN_PLUS", np.inf), ("LOG", -np.inf)])
+def test_missing_edges_get_no_gradient(name, far):
+    a = torch.tensor([[1.0, far], [far, far]], requires_grad=True)
+    om.semiring.matmul(a, np.float32([[2, far], [3, far]]), getattr(om.semiring, name)).backward(torch.ones(2, 2))
+    same(a.grad.numpy().round(5), [[1, 0], [0, 0]])
+
+
+def test_gradients_at_ties_zeros_and_empty_sums():
+    a = torch.zeros(2, requires_grad=True)
+    value, witness = om.semiring.matmul(a, torch.tensor([5.0, 7.0]), om.semiring.MAX_TIMES, return_witness=True)
+    value.backward()
+    assert (a.grad.tolist(), witness.item()) == ([5, 0], -1)
+    empty = torch.zeros(2, 0, requires_grad=True)
+    om.semiring.matmul(empty, empty.T, MIN_PLUS).sum().backward()
+    assert empty.grad.shape == (2, 0)
 
 
 def test_out_under_inference_mode():

@@ -29,6 +29,19 @@ class Algebra:
     add: Program
     infinity: int = 0  # the integer that stands for an infinite zero, at which arithmetic saturates; else 0
 
+    @property
+    def rounds(self) -> bool:
+        """Whether a term may be inexact."""
+        return self.result.kind == "f" and sole_operation(self.multiply) not in ("minimum", "maximum")
+
+    @property
+    def extremes(self) -> np.ndarray:
+        """The best value and the worst, if adding picks one."""
+        limits = (
+            (-np.inf, np.inf) if self.result.kind == "f" else (np.iinfo(self.result).min, np.iinfo(self.result).max)
+        )
+        return np.array(limits if self.selection == "minimum" else limits[::-1], self.result)
+
     @cached_property
     def selection(self) -> str | None:
         """The name of the addition, if it picks one of its terms: "minimum" or "maximum"."""

@@ -21,6 +21,10 @@ def is_sparse(x: object) -> bool:
     return type(x) is not np.ndarray and "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
+def wants_gradients(x: Any) -> bool:
+    return is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
 def require_cpu(device: Any, name: str) -> None:
     if device.type != "cpu":
         raise ValueError(f'{name} is on {device}, and oddmul runs on the CPU only; move it with .to("cpu")')

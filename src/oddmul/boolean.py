@@ -1,10 +1,13 @@
-"""Products in Boolean algebra."""
+"""Products and closures in Boolean algebra."""
 
 from typing import Any
 
+from oddmul import arrays, cpu
 from oddmul.bits import BitMatrix, product
+from oddmul.bits.matrix import as_bits, wrap
+from oddmul.cpu import packing, reachability
 
-__all__ = ["matmul"]
+__all__ = ["closure", "matmul"]
 
 
 def matmul(a: Any, b: Any, *, out: BitMatrix | None = None, method: str = "auto", progress: bool = False) -> BitMatrix:
@@ -18,3 +21,18 @@ def matmul(a: Any, b: Any, *, out: BitMatrix | None = None, method: str = "auto"
         progress: Show a progress bar.
     """
     return product.matmul("or", a, b, out, method, progress)
+
+
+@arrays.untraced
+def closure(a: Any, reflexive: bool = False, *, progress: bool = False) -> BitMatrix:
+    """Whether a path of one or more edges leads from i to j, or of none too if `reflexive`.
+
+    `a` is a square matrix, given as for `matmul`, in which `a[i, j]` is an edge from i to j.
+    """
+    a = as_bits(a, "a")
+    if a.ndim != 2 or a.shape[0] != a.shape[1]:
+        raise ValueError(f"a has shape {a.shape}; a graph is a square matrix")
+    with cpu.running(progress, len(a), a._tensor):
+        graph = packing.copy(reachability.room(len(a)), a._packed)
+        reachability.close(graph, bool(reflexive))
+    return wrap(graph, 2, a._tensor)

@@ -94,6 +94,16 @@ def _halve(operation: str, route: _Route, a: Packed, b: Packed, out: Packed) -> 
         _compute(operation, route, a, b.columns(cut, n), out.columns(cut, n))
 
 
+def add_product(a: Packed, b: Packed, out: Packed) -> None:
+    """`out ^= a @ b` over GF(2), for plain matrices with no size of 0."""
+    (m, k), n = a.shape, out.bits
+    dense = tables.estimate("xor", m, n, k)
+    if dense > 10 * _SAMPLE_SECONDS and rows.estimate(m, n, k, density := _density(a)) < dense:
+        rows.multiply("xor", a, b, out, density, accumulate=True)
+    else:
+        tables.multiply("xor", a, b, out, accumulate=True)
+
+
 def multiply(operation: str, a: Packed, b: Packed, out: Packed | None = None, method: str = "auto") -> Packed:
     """The product whose sum is "or" or "xor". Without `out`, it lies whichever way was quicker to compute."""
     (m, k), n = a.shape, b.shape[1]

@@ -55,11 +55,7 @@ class Sum:
 
     def neutral(self) -> Value:
         """A term that changes nothing. For max-times that is not its zero, which would hide negative products."""
-        dtype, selection = self.algebra.result, self.algebra.selection
-        if selection is None:
-            return self.zero
-        low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return constant(high if selection == "minimum" else low, dtype)
+        return constant(self.algebra.extremes[1], self.algebra.result) if self.algebra.selection else self.zero
 
     def balanced(self, operations: Operations, lanes: int) -> Operations:
         """For the terms of a register tile."""

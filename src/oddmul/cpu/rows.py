@@ -4,6 +4,8 @@ Nothing is packed, and the time follows the number of ones in A, so this suits s
 """
 
 import operator
+from collections.abc import Iterator
+from contextlib import nullcontext
 
 from oddmul.cpu import target as targets
 from oddmul.cpu import threads
@@ -71,7 +73,7 @@ class _Ones:
         self.next.value = start + _STRETCH
 
 
-def _rows(operation: str, vectors: int, *forms: BitLayout) -> None:
+def _rows(operation: str, vectors: int, accumulate: bool, *forms: BitLayout) -> None:
     """A pass adds `vectors` vectors of each listed row in registers; 0 stands for rows shorter than one."""
     arguments, add, size = Arguments(), OPERATIONS[operation], target().vector_bytes
     matrices = [arguments.matrix(form.words) for form in forms]
@@ -83,14 +85,20 @@ def _rows(operation: str, vectors: int, *forms: BitLayout) -> None:
     last = index(0) if short else ceiling(n, word) * word - width  # the last pass steps back to end with the row
     passes, positions, sums = ceiling(n, width), scratch(INDEX, _BATCH + 64), scratch(BYTE, (WIDEST + width) // 8)
     padding = b.reorder(~first_bits(least(n - last - offsets[-1], 8 * size), size))
+
+    def pieces() -> Iterator[tuple[Pointer, Value]]:
+        for each in loop(0, passes):
+            for bit in loop(0, width, 8 * size):
+                yield sums + ((each * width + bit) >> 3), least(each * width, last) + bit
+
     for i in loop(*arguments.span(per_task, m)):
-        ones, fresh, full = _Ones(a, i), Variable(constant(1, BOOL)), Variable(constant(0, BOOL))
+        ones, any_listed, full = _Ones(a, i), Variable(constant(0, BOOL)), Variable(constant(0, BOOL))
         with repeat(lambda: ones.remain() & ~full.value):  # noqa: B023
             listed, missing = ones.list(positions), Variable(constant(0, BYTE, size))
             for each in loop(0, passes):
                 start, places = least(each * width, last), [sums + ((each * width + bit) >> 3) for bit in offsets]
                 tile = Variable([constant(0, BYTE, size) for _ in places])
-                with when(~fresh.value):
+                with when(any_listed.value):
                     tile.value = [at.load(size) for at in places]
                 for entry in loop(0, listed):
                     terms = [
@@ -101,13 +109,14 @@ def _rows(operation: str, vectors: int, *forms: BitLayout) -> None:
                     at.store(total)
                 totals = [*tile.value[:-1], tile.value[-1] | where(each == passes - 1, padding, 0)]
                 missing.value |= ~tree(operator.and_, totals)
-            fresh.value = constant(0, BOOL)
+            any_listed.value |= listed > 0
             if operation == "or":
                 full.value = ~any_lane(missing.value)
-        for each in loop(0, passes):
-            for bit in loop(0, width, 8 * size):
-                total = b.reorder((sums + ((each * width + bit) >> 3)).load(size))
-                out.store_clipped(i, least(each * width, last) + bit, total)
+        with when(any_listed.value) if accumulate else nullcontext():
+            for at, bit in pieces() if accumulate else ():  # all reading comes first, since passes overlap
+                at.store(add(at.load(size), out.load(i, bit, size, n if short else None)))
+            for at, bit in pieces():
+                out.store_clipped(i, bit, b.reorder(at.load(size)))
 
 
 def estimate(m: int, n: int, k: int, density: float) -> float:
@@ -115,8 +124,11 @@ def estimate(m: int, n: int, k: int, density: float) -> float:
     return m * (30e-9 + (k + n) / 8 / 20e9 + density * k * (3e-9 + n / 8 / 40e9))
 
 
-def multiply(operation: str, a: Packed, b: Packed, out: Packed, density: float) -> None:
-    """`out = a @ b`, where all three lie by rows, `b` and `out` have words of one size, and `density` is A's."""
+def multiply(operation: str, a: Packed, b: Packed, out: Packed, density: float, accumulate: bool = False) -> None:
+    """`out = a @ b`, where all lie by rows, `out` has words no wider than `b`'s, and `density` is A's.
+
+    To `accumulate` into `out`, it and `b` must be plain.
+    """
     (m, k), size = a.shape, targets.current().vector_bytes
     for start in range(0, out.bits, WIDEST):
         panel, result = (bits.columns(start, start + WIDEST) if out.bits > WIDEST else bits for bits in (b, out))
@@ -124,5 +136,5 @@ def multiply(operation: str, a: Packed, b: Packed, out: Packed, density: float) 
         vectors = min(8, 1 << (n // (8 * size)).bit_length() >> 1)
         seconds = estimate(m, n, k, density)
         per_task, tasks = threads.share(m, seconds)
-        code = kernel(_rows, operation, vectors, bit_layout(a), bit_layout(panel), bit_layout(result))
+        code = kernel(_rows, operation, vectors, accumulate, bit_layout(a), bit_layout(panel), bit_layout(result))
         threads.run(code, (a.words, panel.words, result.words), (m, n, k, per_task), tasks, seconds, m * n * k)

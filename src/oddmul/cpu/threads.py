@@ -101,6 +101,12 @@ def limited(count: int) -> Iterator[None]:
         _here.limit = before
 
 
+def report(work: float) -> None:
+    """Tell of work that `run` did not."""
+    if _here.report:
+        _here.report(work)
+
+
 def threads_for(seconds: float) -> int:
     """How many threads are worth waking for this much work."""
     return 1 if seconds < SHARE_FROM else min(get_num_threads(), int(2 * seconds / SHARE_FROM))
@@ -128,11 +134,10 @@ def run(
 
     `seconds` is a rough time on one thread, and `work` is what to report in all.
     """
-    report = _here.report
     if tasks == 1:
         total = code.call(_packer(len(arrays) + len(integers))(*map(id, arrays), *integers), 0, _here.scratch(code))
-        if report:
-            report(work)
+        if _here.report:
+            _here.report(work)
         return total
     job, threads = Job(code, (*map(id, arrays), *integers), arrays, tasks), min(tasks, threads_for(seconds))
     quota = max(1, int(tasks * _ROUND_SECONDS / max(seconds, SHARE_FROM)))
@@ -150,8 +155,7 @@ def run(
             elif not job.lead(quota, _here.scratch(code)) and not job.settle():
                 time.sleep(1e-5)
             done = job.done
-            if report:
-                report(work * (done - reported) / tasks)
+            report(work * (done - reported) / tasks)
             reported = done
     finally:  # after Ctrl-C too, nothing may still be writing when the caller goes on
         while not team and not job.settle():

@@ -3,3 +3,7 @@
 from oddmul.extras import require
 
 require("torch")
+
+from oddmul.nn.binary import BinaryConv2d, BinaryLinear, freeze, sign  # noqa: E402
+
+__all__ = ["BinaryConv2d", "BinaryLinear", "freeze", "sign"]

@@ -67,7 +67,7 @@ class Semiring:
 
         def holds(x: np.ndarray) -> tuple[bool, bool]:
             y, z = np.roll(x, 1), np.roll(x, 2)
-            zero = np.full(3, self._zero_in(x.dtype))
+            zero = np.full(3, self._number_in("zero", x.dtype))
             empty = add(zero, zero)
             identity = np.allclose(empty, zero, equal_nan=True) and np.isclose(add(zero, x), add(x, zero)).all()
             identity = identity and np.allclose(add(add(zero, x), y), add(x, y))
@@ -82,17 +82,20 @@ class Semiring:
                 f"zero is {self.zero}, which changes what it is added to; pass the number that add ignores"
             )
 
-    def _zero_in(self, dtype: np.dtype) -> np.generic:
-        zero = self.zero
+    def _number_in(self, name: str, dtype: np.dtype) -> np.generic:
+        """The semiring's "zero" or "one" as this type holds it."""
+        number = getattr(self, name)
         if dtype.kind == "f":
             with np.errstate(over="ignore"):
-                return dtype.type(zero)
+                return dtype.type(number)
         limits = np.iinfo(dtype)
-        if math.isinf(zero):
-            return dtype.type(limits.max if zero > 0 else limits.min)
-        if not limits.min <= zero <= limits.max or zero % 1:
-            raise ValueError(f"over.zero is {zero}, which {dtype} cannot hold; convert the operands, or use ±np.inf")
-        return dtype.type(zero)
+        if math.isinf(number):
+            return dtype.type(limits.max if number > 0 else limits.min)
+        if not limits.min <= number <= limits.max or number % 1:
+            raise ValueError(
+                f"over.{name} is {number}, which {dtype} cannot hold; convert the operands, or use ±np.inf"
+            )
+        return dtype.type(number)
 
     def _for_dtypes(self, a: np.dtype, b: np.dtype) -> tuple[Algebra, np.ndarray]:
         """The algebra for operands of these types, and its constants."""
@@ -105,12 +108,17 @@ class Semiring:
         result = np.result_type(result, self._add.typed((result, result), [])[-1].dtype)
         if self.add is np.logaddexp and self.multiply is np.add:
             operand = result
-        constants = [self._zero_in(result)]
+        constants = [self._number_in("zero", result)]
         multiply = self._multiply.typed((operand, operand), constants, result)
         add = self._add.typed((result, result), constants, result)
         infinity = int(constants[0]) if result.kind == "i" and math.isinf(self.zero) else 0
         self._algebras[a, b] = make_algebra(operand, result, multiply, add, infinity), expression.slots(constants)
         return self._algebras[a, b]
+
+
+def require_semiring(over: object) -> None:
+    if not isinstance(over, Semiring):
+        raise TypeError(f"over is {over!r}; pass a Semiring, such as om.semiring.MIN_PLUS")
 
 
 MIN_PLUS = Semiring(np.minimum, np.add, zero=np.inf, one=0)

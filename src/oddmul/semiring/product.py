@@ -1,19 +1,13 @@
 """The product over a semiring."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from oddmul import arrays, cpu
+from oddmul.algebra import Algebra
 from oddmul.cpu import semiring as kernels
-from oddmul.semiring.definition import Semiring
-
-
-def _operand(x: Any, name: str) -> np.ndarray:
-    if arrays.is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(f"{name} requires gradients, which this product does not give; pass {name}.detach()")
-    return arrays.to_numpy(x, name)
+from oddmul.semiring.definition import Semiring, require_semiring
 
 
 @arrays.untraced
@@ -24,34 +18,58 @@ def matmul(
 
     Args:
         a, b: Arrays or tensors whose common type is float32, float64, int32 or int64. Vectors and batches act as
-            in `np.matmul`.
+            in `np.matmul`. Tensors get gradients if `over` is `LOG`, or adds by minimum or maximum.
         over: One of the semirings in this module, or your own.
         return_witness: Also return, as int64, the lowest k that gives each result, or -1 where the result is
             `over.zero`. `over.add` must be `np.minimum` or `np.maximum`.
         out: An array or tensor of any strides for the values.
         progress: Show a progress bar.
     """
-    if not isinstance(over, Semiring):
-        raise TypeError(f"over is {over!r}; pass a Semiring, such as om.semiring.MIN_PLUS")
-    tensor = arrays.is_tensor(a) or arrays.is_tensor(b)
-    a, b = _operand(a, "a"), _operand(b, "b")
-    shape = arrays.product_shape(a.shape, b.shape)
-    algebra, slots = over._for_dtypes(a.dtype, b.dtype)
+    require_semiring(over)
+    tensor, x, y = arrays.is_tensor(a) or arrays.is_tensor(b), arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
+    shape = arrays.product_shape(x.shape, y.shape)
+    algebra, slots = over._for_dtypes(x.dtype, y.dtype)
     if return_witness and not algebra.selection:
         raise ValueError("return_witness needs a sum that picks one term; over.add must be np.minimum or np.maximum")
+    if tensor and (arrays.wants_gradients(a) or arrays.wants_gradients(b)):
+        if out is not None:
+            raise ValueError("out cannot be used when an operand requires gradients; leave it out")
+        values, witnesses = _differentiable(a, b, over, algebra, slots, progress)
+        return (values, witnesses) if return_witness else values
     array = None if out is None else arrays.numeric_out(out, shape)
     if array is not None and array.dtype.newbyteorder("=") != algebra.result:
         raise TypeError(f"out has dtype {array.dtype}; the result needs {algebra.result}")
-    values = arrays.result_buffer(array, shape, algebra.result, a, b)
-    results = [values, np.empty(shape, np.int64)] if return_witness else [values]
-    if values.size and a.shape[-1]:
-        with cpu.running(progress, values.size * a.shape[-1], tensor):
-            kernels.multiply(algebra, slots, *_as_batches(a, b, results))
-    else:
-        for result, empty in zip(results, (over._zero_in(algebra.result), -1)):
-            result[...] = empty
+    values = arrays.result_buffer(array, shape, algebra.result, x, y)
+    with cpu.running(progress, values.size * x.shape[-1], tensor):
+        results = _compute(algebra, slots, x, y, values, return_witness)
     values = arrays.deliver(values, out, array, tensor)
     return (values, arrays.outward(results[1], tensor)) if return_witness else values
+
+
+def _compute(
+    algebra: Algebra, slots: np.ndarray, a: np.ndarray, b: np.ndarray, values: np.ndarray, witness: bool
+) -> list:
+    results = [values, np.empty(values.shape, np.int64)] if witness else [values]
+    if values.size and a.shape[-1]:
+        kernels.multiply(algebra, slots, *_as_batches(a, b, results))
+    else:
+        for result, empty in zip(results, (slots.view(algebra.result)[0], -1)):
+            result[...] = empty
+    return results
+
+
+def _differentiable(a: Any, b: Any, over: Semiring, algebra: Algebra, slots: np.ndarray, progress: bool) -> tuple:
+    from oddmul.semiring import gradients
+
+    def compute(left: Any, right: Any, witness: bool) -> list:
+        x, y, constants = arrays.to_numpy(left, "a"), arrays.to_numpy(right, "b"), slots.copy()
+        if witness and x.shape[-1]:
+            constants.view(algebra.result)[0] = np.nan  # no result equals this zero, so each names its winner
+        values = np.empty(arrays.product_shape(x.shape, y.shape), algebra.result)
+        with cpu.running(progress, values.size * x.shape[-1], True):
+            return list(map(arrays.to_tensor, _compute(algebra, constants, x, y, values, witness)))
+
+    return gradients.matmul(a, b, over, algebra, compute)
 
 
 def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list]:

@@ -1,0 +1,105 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch.nn import functional
+
+from oddmul.nn import BinaryConv2d, BinaryLinear, freeze, sign
+
+CASES = {
+    "linear": (lambda: BinaryLinear(77, 45), (3, 20, 77)),
+    "one sample": (lambda: BinaryLinear(300, 45, bias=False), (300,)),
+    "few outputs": (lambda: BinaryLinear(64, 3, dtype=torch.float64), (50, 64)),
+    "no samples": (lambda: BinaryLinear(9, 3), (0, 9)),
+    "convolution": (lambda: BinaryConv2d(20, 12, 3, padding=1), (2, 20, 7, 9)),
+    "groups": (lambda: BinaryConv2d(6, 9, (2, 3), (2, 1), (0, 2), 2, groups=3, bias=False), (6, 8, 8)),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    torch.manual_seed(0)
+    make, shape = CASES[request.param]
+    layer = make()
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+    return make, layer, torch.randn(shape, dtype=layer.scale.dtype)
+
+
+def by_definition(layer, x):
+    x, weight = (torch.where(values >= 0, 1, -1).to(x.dtype) for values in (x, layer.weight))
+    bias = torch.zeros_like(layer.scale) if layer.bias is None else layer.bias
+    if isinstance(layer, BinaryLinear):
+        return functional.linear(x, weight) * layer.scale + bias
+    y = functional.conv2d(x, weight, None, layer.stride, layer.padding, layer.dilation, layer.groups)
+    return y * layer.scale[:, None, None] + bias[:, None, None]
+
+
+def test_training_and_inference_give_the_same_bits(case):
+    _, layer, x = case
+    expected, frozen = by_definition(layer, x), freeze(copy.deepcopy(layer))
+    assert torch.equal(layer(x), expected)
+    assert torch.equal(frozen(x), expected)
+    assert torch.equal(frozen(x.clone().requires_grad_()), expected)
+    with torch.autocast("cpu"):
+        assert torch.equal(layer(x), expected)
+    with torch.inference_mode():
+        assert torch.equal(layer(x), expected)
+        assert torch.equal(frozen(x), expected)
+
+
+def test_edits_to_weights_are_never_missed(case):
+    _, layer, x = case
+    with torch.no_grad():
+        layer.eval()(x)
+        layer.weight.data.neg_()
+        assert torch.equal(layer(x), by_definition(layer, x))
+
+
+def test_checkpoints_load_either_way(case):
+    make, layer, x = case
+    frozen = freeze(copy.deepcopy(layer))
+    assert "weight" not in frozen.state_dict()
+    for source in layer, frozen:
+        torch.save(source.state_dict(), stored := io.BytesIO())
+        for target in make(), freeze(make()):
+            target.load_state_dict(torch.load(io.BytesIO(stored.getvalue())))
+            assert torch.equal(target(x), layer(x))
+
+
+def test_the_stored_form_of_packed_weights():
+    layer = BinaryConv2d(9, 1, (1, 2))
+    layer.weight.data = -torch.ones(1, 9, 1, 2)
+    layer.weight.data[0, [0, 8], 0, 0] = layer.weight.data[0, 2, 0, 1] = 1
+    assert freeze(layer).state_dict()["packed_weight"].tolist() == [[[[1, 1], [4, 0]]]]
+
+
+def test_gradients_pass_straight_through():
+    x = torch.tensor([-torch.inf, -2, -1, -0.0, 0.3, 1, 2], requires_grad=True)
+    sign(x).sum().backward()
+    assert (sign(x).tolist(), x.grad.tolist()) == ([-1, -1, -1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1, 0])
+    layer = BinaryLinear(2, 1)
+    layer.weight.data, layer.scale.data = torch.tensor([[0.5, -3]]), torch.tensor([2.0])
+    layer(torch.tensor([-0.5, -0.5])).backward()
+    assert (layer.weight.grad.tolist(), layer.scale.grad.item(), layer.bias.grad.item()) == ([[-2, 0]], 0, 1)
+
+
+def test_a_frozen_model_compiles_whole():
+    model = freeze(torch.nn.Sequential(BinaryConv2d(3, 8, 3), torch.nn.Flatten(), BinaryLinear(32, 5)))
+    x = torch.randn(2, 3, 4, 4)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+
+
+def test_bad_arguments():
+    layer = BinaryLinear(3, 2)
+    assert layer(torch.full((3,), torch.nan)).isnan().all()
+    with pytest.raises(ValueError, match="NaN"):
+        freeze(layer)(torch.full((3,), torch.nan))
+    with pytest.raises(ValueError, match="takes 3 features"):
+        layer(torch.ones(4))
+    with pytest.raises(ValueError, match="groups is 2"):
+        BinaryConv2d(3, 4, 1, groups=2)
+    with pytest.raises(ValueError, match="needs 3 channels"):
+        freeze(BinaryConv2d(3, 4, 1))(torch.ones(1, 2, 5, 5))

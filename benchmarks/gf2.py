@@ -34,10 +34,12 @@ class Matrix:
     def __del__(self):
         self.free(self.pointer)
 
-    def bits(self):
+    def octets(self):
         header = self._Header.from_address(self.pointer.value)
-        words = np.ctypeslib.as_array(header.rows[0], (header.nrows, header.rowstride))
-        return borrow(np.ascontiguousarray(words).view(np.uint8).copy())[:, : header.ncols].copy()
+        return np.ctypeslib.as_array(header.rows[0], (header.nrows, header.rowstride)).view(np.uint8)
+
+    def bits(self):
+        return borrow(self.octets())[:, : self._Header.from_address(self.pointer.value).ncols].copy()
 
 
 def product(m, n, k, target=None, threads=None):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-PAUSE = 0.15  # lets the last side's spinning threads go to sleep
+PAUSE = 0.12  # lets the last side's spinning threads go to sleep
 BURST = 0.05  # a turn repeats a quick call for this long
-ROUNDS, SECONDS = (3, 9), 4  # the fewest and most rounds, and the time after which no more start
+ROUNDS, SECONDS = (3, 5), 2  # the fewest and most rounds, and the time after which no more start
 
 
 @dataclass

@@ -52,6 +52,12 @@ def test_refuses_other_values_wherever_they_are(bad):
             BitMatrix(values)
 
 
+def test_one_strided_row_or_column(rng):
+    values = rng.random((9, 5)) < 0.5
+    for part in values[:, :1], values[:, 0], values.T[:1], values[:1, ::2], values[:1, :1]:
+        same(BitMatrix(part), part)
+
+
 def test_any_true_byte_is_one():
     same(BitMatrix(np.array([0, 1, 2, 255], np.uint8).view(bool)), [0, 1, 1, 1])
 

@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from oddmul import spill
+
 P = ParamSpec("P")
 R = TypeVar("R")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
@@ -145,7 +147,7 @@ def numeric_out(out: Any, shape: tuple[int, ...]) -> np.ndarray:
 def result_buffer(out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
     """Where a kernel may write: `out`, unless there is none or it overlaps an input."""
     if out is None or any(np.may_share_memory(out, array) for array in inputs):
-        return np.empty(shape, dtype)
+        return np.empty(shape, dtype) if out is None else spill.empty(shape, dtype, out)
     return out
 
 

@@ -1,5 +1,6 @@
 """The CPU back end: kernels staged in Python and compiled by LLVM. Arguments reach it already checked."""
 
+import sys
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from oddmul.cpu import threads
@@ -15,4 +16,6 @@ def running(progress: bool = False, work: int = 0, tensors: bool = False) -> Abs
     with ExitStack() as stack:
         report = stack.enter_context(bar(work)) if progress else None
         stack.enter_context(threads.settings(report, tensors))
+        if tensors:
+            stack.enter_context(threads.limited(sys.modules["torch"].get_num_threads()))
         return stack.pop_all()

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from oddmul import spill
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.fetch import fetch_bits
@@ -100,10 +101,10 @@ def pack(values: np.ndarray, rule: str) -> Packed | None:
     The rule is "bits" for 0 and 1, "units" for -1 and 1, or "signs" for anything but NaN.
     """
     form = layout(values)
-    if form.columns_dense or (values.shape[1] == 1 < len(values)):
+    if len(values) > 1 and (form.columns_dense or values.shape[1] == 1):
         result = pack(values.T, rule)
         return result and result.T
-    result = Packed(np.empty((len(values), (values.shape[1] + 7) // 8), np.uint8), values.shape[1])
+    result = Packed(spill.empty((len(values), (values.shape[1] + 7) // 8), np.uint8, values), values.shape[1])
     return (
         None if _run(_pack, (rule, form), (values, result.words), len(values), result.bits, values.itemsize) else result
     )

@@ -145,9 +145,7 @@ def run(
     team = _torch_team() if _here.on_torch and threads > 1 and not _forked else None
     reported = 0
     try:
-        if team:
-            threads = min(threads, sys.modules["torch"].get_num_threads())
-        else:
+        if not team:
             _call_helpers(job, threads - 1)
         while reported < tasks:
             if team:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oddmul import arrays, cpu
+from oddmul import arrays, cpu, spill
 from oddmul.algebra import Algebra
 from oddmul.cpu import semiring as kernels
 from oddmul.semiring.definition import Semiring, require_semiring
@@ -49,7 +49,7 @@ def matmul(
 def _compute(
     algebra: Algebra, slots: np.ndarray, a: np.ndarray, b: np.ndarray, values: np.ndarray, witness: bool
 ) -> list:
-    results = [values, np.empty(values.shape, np.int64)] if witness else [values]
+    results = [values, spill.empty(values.shape, np.int64, values)] if witness else [values]
     if values.size and a.shape[-1]:
         kernels.multiply(algebra, slots, *_as_batches(a, b, results))
     else:

@@ -10,7 +10,7 @@ from oddmul import expression
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.evaluate import Evaluator
-from oddmul.cpu.staging import WORD, loop
+from oddmul.cpu.staging import BYTE, WORD, loop
 from oddmul.cpu.views import Arguments
 from oddmul.semiring import MIN_PLUS, Semiring, matmul
 
@@ -19,10 +19,10 @@ INEXACT = {"exp", "log", "log1p", "logaddexp"}
 
 
 def _elementwise(program, dtype, result):
-    arguments = Arguments()
-    evaluate, x, y, out = Evaluator(arguments.pointer(WORD), program), *map(arguments.pointer, (dtype, dtype, result))
+    arguments, held = Arguments(), BYTE if dtype.kind == "b" else dtype
+    evaluate, x, y, out = Evaluator(arguments.pointer(WORD), program), *map(arguments.pointer, (held, held, result))
     for i in loop(0, *arguments.integers(1), 8):
-        (out + i).store(evaluate(program, [(x + i).load(8), (y + i).load(8)]).astype(result))
+        (out + i).store(evaluate(program, [(at + i).load(8).astype(dtype) for at in (x, y)]).astype(result))
 
 
 def compiled(function, x, y):
@@ -39,13 +39,14 @@ def pairs(dtype):
         info = np.finfo(dtype)
         edges = [np.nan, np.inf, -np.inf, info.max, info.smallest_subnormal, -0.0, 0.5, -2.5, 1e-9, 0.1]
     else:
-        edges = [np.iinfo(dtype).min, np.iinfo(dtype).max, 31, 32, 63, 64, -64, 3, 5, -2]
-    values = np.array([0, 1, -1, 2, 7, -7, *edges], dtype)
+        top = 1 << 8 * np.dtype(dtype).itemsize - 1
+        edges = [-top, top - 1, 31, 32, 63, 64, -64, 3, 5, -2]
+    values = np.array([0, 1, -1, 2, 7, -7, *edges]).astype(dtype)
     return np.repeat(values, 16), np.tile(values, 16)
 
 
 @pytest.mark.parametrize("name", sorted(expression.UFUNCS))
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8", "i1", "u2", "u8", "bool"])
 def test_ufuncs(name, dtype):
     ufunc, (x, y) = getattr(np, name), pairs(dtype)
 
@@ -56,6 +57,10 @@ def test_ufuncs(name, dtype):
         expected = function(x, y)
     except TypeError:
         with pytest.raises(TypeError, match=name):
+            compiled(function, x, y)
+        return
+    if expected.dtype == np.float16:
+        with pytest.raises(TypeError, match="float32"):
             compiled(function, x, y)
         return
     found = compiled(function, x, y)
@@ -95,6 +100,8 @@ def accumulating(a, b):
         lambda a, b: (a < b) * 3 - True,
         lambda a, b: (a / 2).astype(np.int64),
         lambda a, b: a,
+        lambda a, b: (a.view(np.uint32) >> 1).view(np.int32),
+        lambda a, b: (a.astype(np.int64) < abs(b).astype(np.uint64)) ^ (abs(a).astype(np.uint64) == b.astype(np.int64)),
         accumulating,
     ],
 )
@@ -124,6 +131,15 @@ def test_expressions(function, dtype, rng):
 def test_what_cannot_be_traced_is_refused_with_advice(function, advice):
     with pytest.raises(TypeError, match=advice):
         Semiring(np.add, function, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [(lambda a, b: a.view(np.int8), "same size"), (lambda a, b: a.astype(complex), "cannot hold complex")],
+)
+def test_types_that_no_kernel_holds_are_refused(function, advice):
+    with pytest.raises(TypeError, match=advice):
+        compiled(function, *np.ones((2, 8)))
 
 
 def test_a_users_own_semiring_shares_the_built_in_kernel():

@@ -1,7 +1,10 @@
 """The built-in reductions give what NumPy gives, for every type and every way of holding an array."""
 
+import ctypes
 import math
+import mmap
 import pickle
+import sys
 import tracemalloc
 import warnings
 
@@ -23,8 +26,11 @@ DTYPES = ["bool", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f
 SHAPES = {
     "long rows": (3, 2077, 1),
     "short rows": (37, 21, 1),
-    "wide": (2, 141, 83),
-    "narrow": (19, 13, 3),
+    "many short rows": (2051, 21, 1),
+    "many long rows": (1027, 300, 1),
+    "streams": (2, 5003, 19),
+    "wide": (2, 141, 283),
+    "narrow": (1031, 13, 3),
     "narrow and long": (2, 140_001, 3),
     "one value": (1, 1, 1),
 }
@@ -92,6 +98,17 @@ def test_any_axes_of_any_view(rng):
         reduced = [n if i in axes else 1 for i, n in enumerate(x.shape)]
         expected = (x * (np.arange(math.prod(reduced)).reshape(reduced) + 1)).sum(axes)
         same(weighted(x, axis=axes[::-1]), expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+def test_nothing_before_an_array_is_read():
+    """Narrow rows are read with spare lanes, which at the last member lie before its columns."""
+    memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.float32)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    for members in 1, 2, 3, 5:
+        x = memory[len(memory) // 2 :][: members * 12].reshape(members, 4, 3)
+        x[...] = np.arange(x.size).reshape(x.shape)
+        check("sum", x, 1)
 
 
 @pytest.mark.parametrize("axis", [None, -1, 0, (0, 2), (-1, 1), (), np.int8(1)])

@@ -58,6 +58,20 @@ def test_broadcast_arrays(shape, axis, rng):
     np.testing.assert_allclose(WEIGHTED(x, w, axis=axis), np.average(x, axis, np.broadcast_to(w, x.shape)))
 
 
+def test_arrays_that_run_in_opposite_orders(rng):
+    x, y = rng.integers(-9, 9, (2, 33, 2051), np.int32)
+    same(Reduction(0, np.multiply, np.add)(held(x, "columns"), y, axis=0), (x * y).sum(0))
+
+
+def test_an_infinity_that_is_computed_with_stays_a_float():
+    def combine(a, b):
+        top = np.maximum(a[0], b[0])
+        return top, sum(total * np.exp(np.where(x == top, 0, x - top)) for x, total in (a, b))
+
+    softmax_sum = Reduction((-np.inf, 0), lambda x: (x, 1.0), combine, lambda state, count: state[1])
+    assert softmax_sum(np.array([1, 2, 3])) == pytest.approx(1 + math.exp(-1) + math.exp(-2))
+
+
 def test_distances_between_all_pairs(rng):
     x, y = rng.integers(-9, 9, (2, 70, 33))
     distance = Reduction(0, lambda a, b: (a - b) ** 2, np.add)
@@ -109,7 +123,7 @@ def test_a_users_operator_shares_the_built_in_kernel():
             reduce.max,
         ),
     ):
-        assert own.stages(np.float32)._monoid is builtin.stages(np.float32)._monoid
+        assert own.stages(np.float32).monoid is builtin.stages(np.float32).monoid
 
 
 @pytest.mark.parametrize(

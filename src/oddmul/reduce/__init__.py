@@ -19,7 +19,8 @@ from oddmul.reduce.builtin import (
     sum_of_squares,
     var,
 )
-from oddmul.reduce.reduction import Reducer, Reduction
+from oddmul.reduce.reducer import Reducer
+from oddmul.reduce.reduction import Reduction
 from oddmul.reduce.stages import Stages
 
 __all__ = [

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,11 +11,10 @@ import numpy as np
 
 from oddmul import arrays
 from oddmul.monoid import widened
-from oddmul.reduce import declarations
+from oddmul.reduce import declarations, layout
 from oddmul.reduce.declarations import Declaration, Setting
-from oddmul.reduce.layout import Extent
-from oddmul.reduce.reduction import Reducer
-from oddmul.reduce.stages import Arrays, Stages
+from oddmul.reduce.reducer import Reducer
+from oddmul.reduce.stages import Stages
 
 _ARGUMENTS = """
 
@@ -40,7 +40,7 @@ class Builtin(Reducer):
         options: tuple[str, ...] = (),
     ) -> None:
         """`result` gives the type of the result from that of the elements. Those with no options pick a value."""
-        self.__name__, self._declare, self._result, self._options = name, declare, result, options
+        self.__name__, self._declare, self._result, self._takes = name, declare, result, options
         self.__doc__ = summary + _ARGUMENTS.format(options="".join(f"    {x}: {_OPTIONS[x]}\n" for x in options))
 
     def __reduce__(self) -> str:
@@ -60,46 +60,33 @@ class Builtin(Reducer):
         out: Any = None,
         progress: bool = False,
     ) -> Any:
-        given, sizes = self._checked((x,), axis, keepdims)
-        stages, tensor = self._stages_for(given, sizes, dtype, ddof), arrays.is_tensor(x)
-        if dtype is not None and not tensor and stages.result_dtypes[0] == arrays.BFLOAT16:
+        (call, given), tensor = self._prepared((x,), axis, keepdims, self._options(dtype, ddof)), arrays.is_tensor(x)
+        if dtype is not None and not tensor and call.stages.result_dtypes[0] == arrays.BFLOAT16:
             raise TypeError("dtype is bfloat16, which only a tensor can hold; pass a tensor, or np.float32")
-        return stages.whole(given, sizes, out, tensor, progress)
+        return call(given, out, tensor, progress)
 
-    def _stages_for(self, inputs: Arrays, sizes: Extent, dtype: Any = None, ddof: Any = None) -> Stages:
-        return _stages(self, inputs[0].dtype, *self._checked_options(dtype, ddof), sizes.length < 1 << 32)
+    def _typed(self, dtypes: tuple[np.dtype, ...], length: int | None, *options: Any) -> Stages:
+        return _stages(self, dtypes[0], length is not None and length < 1 << 32, *options)
 
-    def stages(self, given: Any, /, *, dtype: Any = None, ddof: float | None = None) -> Stages:
-        return _stages(self, _to_dtype(given), *self._checked_options(dtype, ddof), False)
-
-    def _checked_options(self, dtype: Any, ddof: Any) -> tuple[str | np.dtype, float]:
+    def _options(self, dtype: Any = None, ddof: Any = None) -> tuple:
         if dtype is None and ddof is None:
-            return "", 0
+            return ()
         for name, value in ("dtype", dtype), ("ddof", ddof):
-            if value is not None and name not in self._options:
+            if value is not None and name not in self._takes:
                 raise TypeError(f"{name} is {value!r}, but {self.__name__} takes none; leave it out")
         if ddof is not None and not (isinstance(ddof, numbers.Real) and math.isfinite(ddof)):
             raise TypeError(f"ddof is {ddof!r}; pass a finite number, such as 1")
-        return "" if dtype is None else _to_dtype(dtype), float(ddof or 0)
-
-
-def _to_dtype(dtype: Any) -> np.dtype:
-    if str(dtype) == "torch.bfloat16":
-        return arrays.BFLOAT16
-    known = arrays.to_dtype(dtype).newbyteorder("=")
-    if widened(known).kind not in "biuf" or known.itemsize > 8:
-        raise TypeError(f"dtype is {known}; pass booleans, integers or floats of up to 64 bits")
-    return known
+        return (float(ddof or 0),) if dtype is None else (float(ddof or 0), layout.real_dtype(dtype))
 
 
 @lru_cache(maxsize=1024)
-def _stages(builtin: Builtin, given: np.dtype, dtype: Any, ddof: float, short: bool) -> Stages:
-    result = builtin._result(given.newbyteorder("=")) if isinstance(dtype, str) else dtype
+def _stages(builtin: Builtin, given: np.dtype, short: bool, ddof: float = 0.0, dtype: Any = None) -> Stages:
+    result = builtin._result(given.newbyteorder("=")) if dtype is None else dtype
     if builtin._result is _floating and widened(result).kind != "f":
         raise TypeError(f"dtype is {result}; {builtin.__name__} needs a floating-point type")
     skips_nan = builtin.__name__.startswith("nan") and widened(given).kind == "f"
-    setting = Setting(widened(result), ddof, np.dtype("u4" if short else "u8"), skips_nan)
-    return builtin._declare(setting).stages(given, result=result, needs_values=not builtin._options)
+    setting = Setting(widened(given), widened(result), ddof, np.dtype("u4" if short else "u8"), skips_nan)
+    return replace(builtin._declare(setting).stages(given), result_dtypes=(result,), needs_values=not builtin._takes)
 
 
 def _same(dtype: np.dtype) -> np.dtype:

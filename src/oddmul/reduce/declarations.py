@@ -13,18 +13,16 @@ _FLOAT64 = np.dtype(np.float64)
 class Setting(NamedTuple):
     """What a declaration may depend on."""
 
+    given: np.dtype  # of the elements
     result: np.dtype
     ddof: float
-    position: np.dtype  # wide enough for every position
+    counter: np.dtype  # unsigned, and wide enough for any position or count
     skips_nan: bool
 
     @property
     def wide(self) -> np.dtype:
         """The type to add in."""
         return np.dtype({"f": "f8", "u": "u8"}.get(self.result.kind, "i8"))
-
-    def counts(self, x: Any) -> Any:
-        return (x == x).astype(_FLOAT64) if self.skips_nan else 1.0
 
     def value(self, x: Any) -> Any:
         """An element as NumPy converts it, and then widened."""
@@ -49,7 +47,9 @@ def squares(s: Setting) -> Reduction:
 
 def mean(s: Setting) -> Reduction:
     if s.skips_nan:
-        return Reduction((0, 0), lambda x: (s.value(x), s.counts(x)), _pairs, lambda state, _: state[0] / state[1])
+        return Reduction(
+            (0, 0), lambda x: (s.value(x), (x == x).astype(s.counter)), _pairs, lambda state, _: state[0] / state[1]
+        )
     return Reduction(0.0, s.value, np.add, lambda state, count: state / count)
 
 
@@ -59,8 +59,9 @@ def _two_to(power: Any) -> Any:
 
 def _scaled(x: Any, power: Any) -> tuple:
     """x * 2**power, as a number near 1 and a power of two."""
-    shift = np.minimum((x.view(np.int64) >> 52) & 2047, 2045) - 1023
-    return x * _two_to(-shift), power + shift
+    size = (x.view(np.uint64) & 2047 << 52).view(_FLOAT64)  # its leading bit, or 0, or infinity
+    scale = (2046 << 52) - np.where(size < 2.0**1022, size, 2.0**1022).view(np.uint64)
+    return x * scale.view(_FLOAT64), power + (1023 - (scale >> 52).view(np.int64))
 
 
 def _unscaled(state: tuple, count: Any) -> Any:
@@ -83,21 +84,23 @@ def product(s: Setting) -> Reduction:
 def extreme(s: Setting, sign: int) -> Reduction:
     if s.skips_nan:
         return Reduction(np.nan, combine=np.fmax if sign > 0 else np.fmin)
-    return Reduction(-sign * np.inf, combine=np.maximum if sign > 0 else np.minimum)
+    held = np.uint8 if s.given.kind == "b" else s.given  # a vector of booleans is awkward to keep
+    return Reduction(-sign * np.inf, lambda x: x.astype(held), np.maximum if sign > 0 else np.minimum)
 
 
 def place(s: Setting, sign: int) -> Reduction:
     """The lowest position of the extreme. NaN beats every number."""
     pick, holds = (np.maximum, np.greater_equal) if sign > 0 else (np.minimum, np.less_equal)
-    nowhere = s.position.type(np.iinfo(s.position).max)
+    held = s.given if s.given.itemsize >= 4 else np.int32  # as wide as a position, so that masks suit both
+    nowhere = s.counter.type(np.iinfo(s.counter).max)
 
     def combine(a: tuple, b: tuple) -> tuple:
-        first, second = (x[1] | -(~holds(x[0], y[0]) & (x[0] == x[0])).astype(s.position) for x, y in [(a, b), (b, a)])
+        first, second = (x[1] | -(~holds(x[0], y[0]) & (x[0] == x[0])).astype(s.counter) for x, y in [(a, b), (b, a)])
         return pick(a[0], b[0]), np.minimum(first, second)
 
     return Reduction(
         (-sign * np.inf, nowhere),
-        lambda x, position: (x, position.astype(s.position)),
+        lambda x, position: (x.astype(held), position.astype(s.counter)),
         combine,
         lambda state, _: state[1],
     )
@@ -105,6 +108,9 @@ def place(s: Setting, sign: int) -> Reduction:
 
 def variance(s: Setting, finish: Callable[[Any], Any]) -> Reduction:
     """Chan's rule joins two groups from their counts, their means and their sums of squared deviations."""
+
+    def counts(x: Any) -> Any:
+        return (x == x).astype(_FLOAT64) if s.skips_nan else 1.0
 
     def joined(a: tuple, b: tuple, gap: Any) -> tuple:
         count = a[0] + b[0]
@@ -122,10 +128,10 @@ def variance(s: Setting, finish: Callable[[Any], Any]) -> Reduction:
 
     if s.result != _FLOAT64:
         return Reduction(
-            (0, 0, 0), lambda x: (s.counts(x), s.value(x), 0.0), lambda a, b: joined(a, b, b[1] - a[1]), write
+            (0, 0, 0), lambda x: (counts(x), s.value(x), 0.0), lambda a, b: joined(a, b, b[1] - a[1]), write
         )
     # With no wider type to hold a huge mean, it is kept as a distance from one of the values.
-    return Reduction((0, 0, 0, 0), lambda x: (s.counts(x), 0.0, 0.0, s.value(x)), joined_with_pivots, write)
+    return Reduction((0, 0, 0, 0), lambda x: (counts(x), 0.0, 0.0, s.value(x)), joined_with_pivots, write)
 
 
 def logsumexp(s: Setting) -> Reduction:

@@ -2,16 +2,20 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from oddmul import arrays
+from oddmul.cpu import target as targets
 from oddmul.cpu.reduction import plan as planning
 from oddmul.cpu.reduction.axes import Axis, Problem
 from oddmul.cpu.target import Target
-from oddmul.monoid import Monoid
+from oddmul.monoid import Monoid, widened
 
+Arrays = Sequence[np.ndarray]
 Shape = tuple[int, ...]
 Form = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and dtype
 
@@ -21,6 +25,15 @@ class Extent(NamedTuple):
     axes: Shape  # those to reduce, ascending
     result: Shape
     length: int  # the values in each result
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    if str(dtype) == "torch.bfloat16":
+        return arrays.BFLOAT16
+    known = arrays.to_dtype(dtype).newbyteorder("=")
+    if widened(known).kind not in "biuf" or known.itemsize > 8:
+        raise TypeError(f"dtype is {known}; pass booleans, integers or floats of up to 64 bits")
+    return known
 
 
 def hashable_axis(axis: Any) -> int | Shape | None:
@@ -50,6 +63,14 @@ def extent(shapes: tuple[Shape, ...], axis: int | Shape | None, keepdims: bool) 
         raise ValueError(f"axis is {axis}; name each axis only once")
     result = tuple(1 if i in axes else size for i, size in enumerate(whole) if keepdims or i not in axes)
     return Extent(whole, axes, result, math.prod(whole[i] for i in axes))
+
+
+def forms(inputs: Arrays) -> tuple[Form, ...]:
+    return tuple([(x.shape, x.strides, x.dtype) for x in inputs])
+
+
+def dense_strides(shape: Shape, dtype: np.dtype) -> Shape:
+    return tuple(math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape)))
 
 
 def position_strides(shape: Shape, axes: Shape) -> Shape:
@@ -87,3 +108,16 @@ def plan(
         (0,) * len(inputs) + (first,) + (0,) * len(outputs),
     )
     return planning.plan(target, problem)
+
+
+def fill(
+    monoid: Monoid, slots: np.ndarray, sizes: Extent, inputs: Arrays, outputs: Arrays, count: int, positions: Any = None
+) -> None:
+    """Reduce `inputs` into `outputs`, either of which may be empty."""
+    if not outputs[0].size:
+        return
+    if not sizes.length:
+        monoid, inputs = monoid.from_nothing(), [np.zeros((), np.uint8)]
+        sizes, positions = Extent(sizes.result, (), sizes.result, 1), None
+    places = tuple((x.strides, x.dtype) for x in outputs)
+    plan(targets.current(), monoid, sizes, forms(inputs), places, positions).run(slots, inputs, outputs, count)

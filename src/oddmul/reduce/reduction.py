@@ -3,7 +3,6 @@
 import inspect
 import math
 import numbers
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,35 +12,11 @@ import numpy as np
 from oddmul import arrays, expression
 from oddmul.expression import Traced
 from oddmul.monoid import COUNT, POSITION, Monoid, monoid, widened
-from oddmul.reduce import layout
-from oddmul.reduce.layout import Extent
-from oddmul.reduce.stages import Arrays, Stages, operand
+from oddmul.reduce.reducer import Reducer
+from oddmul.reduce.stages import Stages
 
-
-class Reducer(ABC):
-    """What the built-in reductions and a `Reduction` share."""
-
-    arity: int  # how many arrays it takes
-
-    @abstractmethod
-    def stages(self, *dtypes: Any, **options: Any) -> Stages:
-        """The reduction on arrays of these dtypes, in stages."""
-
-    def workspace_bytes(self, *inputs: Any, axis: Any = None, **options: Any) -> int:
-        """The bytes that a call allocates besides its result. Nothing is read or compiled."""
-        given, sizes = self._checked(inputs, axis, False)
-        return self._stages_for(given, sizes, **options).workspace_bytes(given, sizes)
-
-    @abstractmethod
-    def _stages_for(self, inputs: Arrays, sizes: Extent) -> Stages: ...
-
-    def _checked(self, inputs: Sequence[Any], axis: Any, keepdims: Any) -> tuple[Arrays, Extent]:
-        if len(inputs) != self.arity:
-            raise TypeError(f"got {len(inputs)} arrays, and this reduction reads {self.arity}; pass axis by keyword")
-        if not isinstance(keepdims, int | np.bool_):
-            raise TypeError(f"keepdims is {keepdims!r}; pass True or False, and other options by keyword")
-        given = tuple([operand(x, "x") for x in inputs])
-        return given, layout.extent(tuple([x.shape for x in given]), layout.hashable_axis(axis), bool(keepdims))
+_PICKING = {"minimum", "maximum", "fmin", "fmax", "where"}
+_COMPARING = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isnan"}
 
 
 class Reduction(Reducer):
@@ -52,7 +27,7 @@ class Reduction(Reducer):
 
     Args:
         init: The state of no values, which `combine` must ignore: a number, or a tuple of them. A NumPy scalar
-            widens its part to its own type. For integers, an infinity stands for the end of their range.
+            widens its part to its own type. In a part that only picks integers, an infinity is the end of their range.
         read: Makes a state from one element of each array. If it has a parameter called `position`, that is the
             element's int64 index along the reduced axes. By default the elements are the state.
         combine: Joins two states. It must be associative and commutative.
@@ -105,28 +80,24 @@ class Reduction(Reducer):
     def __call__(
         self, *inputs: Any, axis: Any = None, keepdims: bool = False, out: Any = None, progress: bool = False
     ) -> Any:
-        given, sizes = self._checked(inputs, axis, keepdims)
-        return self._stages_for(given, sizes).whole(given, sizes, out, any(map(arrays.is_tensor, inputs)), progress)
+        call, given = self._prepared(inputs, axis, keepdims, ())
+        return call(given, out, any(map(arrays.is_tensor, inputs)), progress)
 
-    def _stages_for(self, inputs: Arrays, sizes: Extent) -> Stages:
-        dtypes = tuple([x.dtype for x in inputs])
+    def _typed(self, dtypes: tuple[np.dtype, ...], length: int | None, *options: Any) -> Stages:
         if dtypes not in self._stages:
-            self._stages[dtypes] = self.stages(*dtypes)
+            typed, constants = self._monoid(list(map(widened, dtypes)))
+            self._stages[dtypes] = Stages(
+                typed, expression.slots(constants), dtypes, typed.write.dtypes, self._write.several
+            )
         return self._stages[dtypes]
 
-    def stages(self, *dtypes: Any, result: np.dtype | None = None, needs_values: bool = False) -> Stages:
-        """The reduction on arrays of these dtypes, in stages. The options are for the built-in reductions."""
-        if len(dtypes) != self.arity:
-            raise TypeError(f"got {len(dtypes)} dtypes; pass {self.arity}, one for each array")
-        given = tuple(arrays.to_dtype(dtype) for dtype in dtypes)
-        typed, constants = self._typed(list(map(widened, given)))
-        results = typed.write.dtypes if result is None else (result,)
-        return Stages(typed, expression.slots(constants), given, results, self._write.several, needs_values)
-
-    def _typed(self, dtypes: Sequence[np.dtype]) -> tuple[Monoid, list[np.generic]]:
+    def _monoid(self, dtypes: Sequence[np.dtype]) -> tuple[Monoid, list[np.generic]]:
         """Each part of the state gets the narrowest type that holds what `init`, `read` and `combine` put in it."""
         inputs = (*dtypes, POSITION)
-        state = tuple(map(_holding, self._read.routine(inputs, []).dtypes, self._init))
+        state = tuple(
+            dtype if self._is_end_of_range(part) else widened(np.result_type(dtype, self._init[part]))
+            for part, dtype in enumerate(self._read.routine(inputs, []).dtypes)
+        )
         while (wider := tuple(map(np.result_type, state, self._combine.routine(2 * state, []).dtypes))) != state:
             state = wider
         constants: list[np.generic] = []
@@ -135,6 +106,17 @@ class Reduction(Reducer):
         routines = start.routine((), constants, state), read, self._combine.routine(2 * state, constants, state)
         uses_position = any(step[:2] == ("input", (self.arity,)) for step in read.steps)
         return monoid(*routines, self._write.routine((*state, COUNT), constants), uses_position), constants
+
+    def _is_end_of_range(self, part: int) -> bool:
+        """Whether this part starts from an infinity that `combine` only compares and picks, as an integer could be."""
+        holders = set[int]()
+        for node, (operation, operands, detail) in enumerate(self._combine.nodes):
+            if holders.intersection(operands) and operation not in _PICKING | _COMPARING:
+                return False
+            starts = operation == "input" and detail % len(self._init) == part
+            if starts or (operation in _PICKING and holders.intersection(operands)):
+                holders.add(node)
+        return type(self._init[part]) is float and math.isinf(self._init[part])
 
     def _check_laws(self) -> None:
         """Kernels join states in any grouping, and start each group from `init`, so try that on a few numbers."""
@@ -148,7 +130,7 @@ class Reduction(Reducer):
             raise ValueError(f"init is {self._init}, which changes what it is joined to; pass what combine ignores")
 
     def _laws(self, values: np.ndarray) -> tuple[bool, bool]:
-        dtypes = self._typed([values.dtype] * self.arity)[0].state
+        dtypes = self._monoid([values.dtype] * self.arity)[0].state
 
         def state(parts: Any) -> list[np.ndarray]:
             parts = parts if isinstance(parts, tuple) else (parts,)
@@ -191,10 +173,6 @@ def _with_position(read: Callable[..., Any]) -> tuple[int, Callable[..., Any]]:
         return read(*unnamed, **{p.name: named[p.name] for p in wanted if p.kind != p.POSITIONAL_ONLY})
 
     return len(elements), reading
-
-
-def _holding(dtype: np.dtype, number: Any) -> np.dtype:
-    return dtype if type(number) is float and math.isinf(number) else widened(np.result_type(dtype, number))
 
 
 def _as_number(dtype: np.dtype, number: Any) -> Any:

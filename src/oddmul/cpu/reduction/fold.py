@@ -31,8 +31,9 @@ from oddmul.cpu.staging import (
     when,
     where,
 )
-from oddmul.cpu.vector import concatenate, fold_runs, popcount, trailing_zeros, tree
+from oddmul.cpu.vector import concatenate, popcount, trailing_zeros, tree
 from oddmul.cpu.views import Arguments
+from oddmul.monoid import POSITION
 
 State = list[Value]
 
@@ -72,6 +73,14 @@ class _Fold:
 
     def combine(self, first: State, second: State) -> State:
         return self.evaluate.results(self.monoid.combine, [*first, *second])
+
+    def across_lanes(self, state: State) -> State:
+        """The join of all the lanes, in the first. Vectors stay a few lanes wide, or LLVM would branch on each."""
+        lanes = len(state[0])
+        while lanes := lanes // 2:
+            kept = range(max(lanes, min(len(state[0]), 4)))
+            state = self.combine(*([part.shuffle([i ^ flip for i in kept]) for part in state] for flip in (0, lanes)))
+        return state
 
     def _parts(self, slot: Pointer) -> list[Pointer]:
         starts = accumulate((self.vector.lanes * dtype.itemsize for dtype in self.monoid.state), initial=0)
@@ -155,6 +164,8 @@ class _Sweep:
         lane_rows = constant(range(vector.lanes) if vector.folded else 0, INDEX, vector.lanes)
         if vector.stacked and not vector.folded:
             lane_rows = concatenate([((column + i) // cuts.period).splat(1) for i in range(vector.lanes)])
+        narrow = self.recipe.position
+        lane_positions = lane_rows.astype(narrow) * owner.position_stride.astype(narrow)
 
         def read(row: Value, count: int, gap: Index = step) -> State:
             """The tree of `count` steps, `gap` rows apart."""
@@ -164,8 +175,9 @@ class _Sweep:
                 at = source + (array.offset(member, column, row) ^ cuts.zero)
                 vectors.append(array.load_steps(at, array.strides.row * gap, count))
             self.prefetch(count)
-            first = (self.position + row * owner.position_stride).splat(vector.lanes)
-            vectors.append([first + (lane_rows + index(gap) * i) * owner.position_stride for i in range(count)])
+            first = (self.position + row * owner.position_stride).astype(narrow) + lane_positions
+            strides = [(owner.position_stride * gap * i).astype(narrow) for i in range(count)]
+            vectors.append([(first + stride).astype(POSITION) for stride in strides])
             return tree(owner.combine, [owner.evaluate.results(owner.monoid.read, x) for x in zip(*vectors)])
 
         state = Variable(start)
@@ -206,10 +218,10 @@ class _Sweep:
     def write(self, state: State, member: Value, column: Value) -> None:
         owner = self.owner
         if self.vector.folded:
-            state = fold_runs(owner.combine, state, 1)
+            state = owner.across_lanes(state)
         results = owner.evaluate.results(owner.monoid.write, [*state, owner.count.splat(len(state[0]))])
         for array, start, result in zip(owner.outputs, self.results, results):
-            array.store(start, member, column, result)
+            array.store(start, member, column, result.shuffle([0]) if self.vector.folded else result)
 
 
 def fold(recipe: Recipe) -> None:

@@ -17,6 +17,7 @@ from oddmul.cpu.reduction.fold import fold
 from oddmul.cpu.reduction.recipe import COORDINATES, LEAF, Access, Cuts, Recipe, Spacing
 from oddmul.cpu.staging import LINE, ceiling
 from oddmul.cpu.target import Target
+from oddmul.monoid import POSITION
 
 _RUN_STEPS = 16 * LEAF  # the most that one state takes before it goes onto the stack
 _SWEEP_BYTES = 2 << 10  # of a stream; what is read out of order must be near the prefetching
@@ -76,6 +77,7 @@ class _Planner(Arrangement):
         self.target, self.problem, self.n = target, problem, len(problem.inputs)
         self.long_columns = self.columns.size * self.vector.step_rows
         self.between = [axis for axis in (self.columns, self.members) if self.reach(axis) < self.reach(self.rows)]
+        self.last_position = problem.origin[self.n] + sum((size - 1) * max(x[self.n], 0) for size, x in problem.reduced)
         self._cut_sweeps()
         self._cut_panels()
         self._cut_chunks()
@@ -209,9 +211,10 @@ class _Planner(Arrangement):
         steps = rows.size // vector.step_rows
         recipe = Recipe(
             monoid,
-            tuple(map(_access, inputs, across, [None] * n if vector.stacked else rows.strides)),
+            tuple(map(_access, inputs, across, [None] * n if vector.stacked or self.streamed else rows.strides)),
             tuple(map(_access, outputs, across[n + 1 :])),
             vector,
+            position=np.dtype(np.uint32) if self.last_position < 1 << 32 else POSITION,
             one_across=self.long_columns <= vector.width,
             one_sweep=self.sweeps == 1,
             few_steps=steps if steps < 2 * LEAF and self.blocks == 1 and not self.streamed else 0,

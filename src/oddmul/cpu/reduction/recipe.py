@@ -54,6 +54,7 @@ class Recipe(NamedTuple):
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     vector: Vector
+    position: np.dtype  # a type that holds every position
     one_across: bool  # one vector holds all the columns
     one_sweep: bool  # so there is no stack
     few_steps: int  # all the whole steps, if they make just one tree; else 0

@@ -1,0 +1,60 @@
+"""A whole reduction of arrays in one layout: checked and planned once, and then quick to run again."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from oddmul import arrays, cpu
+from oddmul.cpu.target import Target
+from oddmul.monoid import widened
+from oddmul.reduce import layout
+from oddmul.reduce.layout import Arrays, Extent, Form
+from oddmul.reduce.stages import Stages
+
+
+class Call:
+    def __init__(self, target: Target, stages: Stages, forms: tuple[Form, ...], sizes: Extent) -> None:
+        stages.require_values(sizes.length)
+        self.stages, self._sizes = stages, sizes
+        places = tuple((layout.dense_strides(sizes.result, dtype), dtype) for dtype in stages.result_dtypes)
+        self._plan = None if 0 in sizes.whole else layout.plan(target, stages.monoid, sizes, forms, places)
+        self.workspace_bytes = self._plan.workspace_bytes if self._plan else 0
+
+    def __call__(self, inputs: Arrays, out: Any, tensor: bool, progress: bool) -> Any:
+        stages, (_, _, shape, length) = self.stages, self._sizes
+        outs, given = self._outs(out) if out is not None else ((), ())
+        outputs = [_buffer(x, inputs) for x in given] or [np.empty(shape, dtype) for dtype in stages.result_dtypes]
+        with cpu.running(progress, outputs[0].size * length, tensor):
+            if self._plan and out is None:
+                self._plan.run(stages.slots, inputs, outputs, length)
+            else:
+                layout.fill(stages.monoid, stages.slots, self._sizes, inputs, outputs, length)
+        if out is None:
+            results = [_as_tensor(x) if tensor else x if shape else x[()] for x in outputs]
+        else:
+            results = [arrays.deliver(*each, tensor) for each in zip(outputs, outs, given)]
+        return tuple(results) if stages.several else results[0]
+
+    def _outs(self, out: Any) -> tuple[tuple, Arrays]:
+        """The user's `out` as a tuple, and the arrays behind it."""
+        outs, dtypes = out if isinstance(out, tuple) else (out,), self.stages.result_dtypes
+        if len(outs) != len(dtypes):
+            raise ValueError(f"out holds {len(outs)}; pass a tuple of {len(dtypes)}, one for each result")
+        given = [arrays.numeric_out(x, self._sizes.result) for x in outs]
+        for i, (array, dtype) in enumerate(zip(given, dtypes)):
+            if widened(array.dtype).kind != "f" and not np.can_cast(widened(dtype), array.dtype):
+                raise TypeError(f"out has dtype {array.dtype}; pass floats, or a type that holds any {widened(dtype)}")
+            if any(np.shares_memory(array, other) for other in given[:i]):
+                raise ValueError("the arrays in out overlap; give each result memory of its own")
+        return outs, given
+
+
+def _buffer(out: np.ndarray, inputs: Arrays) -> np.ndarray:
+    return arrays.result_buffer(out if out.dtype.isnative else None, out.shape, out.dtype.newbyteorder("="), *inputs)
+
+
+def _as_tensor(result: np.ndarray) -> Any:
+    if result.dtype == arrays.BFLOAT16:
+        return arrays.to_tensor(result.view(np.int16)).view(sys.modules["torch"].bfloat16)
+    return arrays.to_tensor(result)

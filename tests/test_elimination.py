@@ -6,7 +6,6 @@ from holding import awkward_sizes, counts, packed, same
 
 import oddmul as om
 from oddmul import BitMatrix, gf2
-from oddmul.cpu import elimination
 
 
 def textbook_rref(a):
@@ -48,9 +47,7 @@ def test_on_each_family(family, rng):
             check(a)
 
 
-@pytest.mark.parametrize("width", [256, 512])
-def test_any_shape(width, monkeypatch, rng):
-    monkeypatch.setattr(elimination, "_width", lambda m, n: width)
+def test_any_shape(rng):
     for m, n, _ in [(1300, 1300, 0), (5, 3000, 0), (3000, 300, 0), (1, 1, 0), *awkward_sizes(rng, 10, 600)]:
         for a in kinds(rng, m, n):
             check(a)

@@ -10,7 +10,7 @@ TEMPORARY_BYTES = 1 << 27  # the most that turned copies, or Strassen's sums, ma
 _TURN_RATE = 50e9  # bits a second
 _SMALL = 512  # up to this size, choosing would take longer than it could save
 _SAMPLE_SECONDS = 10e-6
-_SAMPLE_BITS = 1 << 18
+_SAMPLE_BITS = 1 << 17
 
 
 class _Route(NamedTuple):

@@ -52,17 +52,13 @@ def _forward(matrix: Packed, limit: int) -> list[_Block]:
         start = int(pivots[0]) // width * width
         blocks.append(block := _Block(top, start, pivots[:count]))
         top, column = top + count, start + width
-        if not tracked:
-            matrix.words[:count] = result[:count, : matrix.words.shape[1]]
-            break
-        rows, below = matrix.rows(block.top, top).columns(start, n), matrix.rows(top, m)
-        tables.multiply("xor", Packed(result[:count], count), rows, reduced := rows.empty_like())
-        rows.words[...] = reduced.words
         rest = min(column, -(-limit // 64) * 64)
-        if top < m and rest < n:
-            bit_products.add_product(
-                block.multipliers(below), rows.columns(rest - start, n - start), below.columns(rest, n)
-            )
+        if rest < n:
+            rows, below = matrix.rows(block.top, top).columns(rest, n), matrix.rows(top, m)
+            tables.multiply("xor", Packed(result[:count], count), rows, reduced := rows.empty_like())
+            rows.words[...] = reduced.words
+            if top < m:
+                bit_products.add_product(block.multipliers(below), reduced, below.columns(rest, n))
     return blocks
 
 

@@ -124,18 +124,22 @@ class _Panel:
 def reduce_panel(width: int, tracked: bool) -> Value:
     """Find the first panel from `column` on that has ones below `top`, and move a basis of its rows up to `top`.
 
-    It gives the rank, and writes the pivot columns. In their order, it also writes the reduced rows or, if
-    `tracked`, the sums of the moved rows that make them.
+    It gives the rank and writes the pivot columns. The moved rows' part of the panel becomes the reduced basis, in
+    that order. If `tracked`, it also writes which sums of the moved rows made it.
     """
     arguments = Arguments()
     words, result, pivots = arguments.matrix(_PLAIN.words), arguments.pointer(BYTE), arguments.pointer(INDEX)
     top, column, limit, bits = arguments.integers(4)
     panel, size, done = _Panel(Bits(_PLAIN, words, words.rows, bits), top, width, tracked), width // 8, Variable(0)
     for start in loop(column, limit, width, until=lambda: done.value > 0):
-        panel.span(start, least(limit - start, width))
+        columns = least(limit - start, width)
+        panel.span(start, columns)
         for j in loop(0, width, until=lambda: done.value == panel.count.value):
             with when(panel.owners[j] != panel.none):
-                (result + done.value * size).store((panel.at(panel.owners[j]) + size * tracked).load(size))
+                row = panel.at(panel.owners[j])
+                panel.matrix.store(top + done.value, start, row.load(size), columns)
+                if tracked:
+                    (result + done.value * size).store((row + size).load(size))
                 pivots[done.value] = start + j
                 done.value += 1
     return done.value

@@ -83,6 +83,11 @@ class Target:
         return None if not 16 <= size <= widest else "w" if "neon" in self.features else "v"
 
     @property
+    def widens_halves(self) -> str | None:
+        """The instruction that converts eight float16 values."""
+        return "llvm.x86.vcvtph2ps.256" if "f16c" in self.features else None
+
+    @property
     def has_nan_minimum(self) -> bool:
         """One instruction gives a minimum that passes NaN on."""
         return "neon" in self.features

@@ -29,10 +29,11 @@ from oddmul.cpu.staging import (
     least,
     local,
     loop,
+    target,
     when,
     where,
 )
-from oddmul.cpu.vector import first_lanes, load_first, store_first, unsigned
+from oddmul.cpu.vector import concatenate, first_lanes, load_first, split, store_first, unsigned
 from oddmul.packed import Packed
 
 # NumPy's binary interface: after Python's object header come the data, the rank, the sizes and the strides.
@@ -156,7 +157,8 @@ class Matrix:
 
 
 def _widen_half(bits: Value) -> Value:
-    """Integer arithmetic, since not every target can convert float16."""
+    if (instruction := target().widens_halves) and len(bits) % 8 == 0:
+        return concatenate([call(instruction, part, result="float32") for part in split(bits, 8)])
     wide = bits.astype("int32")
     size = wide & 0x7FFF
     normal = (size << 13) + where(size >= 0x7C00, size.filled(224 << 23), 112 << 23)

@@ -1,5 +1,6 @@
 """Room for an array whose size follows that of the user's data, which may be in a file larger than memory."""
 
+import itertools
 import math
 import mmap
 import tempfile
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 HEAP_BYTES = 1 << 24
-_ZEROS = 1 << 20
+_ZEROS = 1 << 16
 
 
 def _is_mapped(owner: Any) -> bool:
@@ -23,6 +24,6 @@ def empty(shape: tuple[int, ...], dtype: Any, source: np.ndarray | None) -> np.n
         return np.empty(shape, dtype)
     with tempfile.TemporaryFile() as file:
         # Writing claims the space, so a full disk raises here. A write to a sparse map would kill the process instead.
-        file.writelines([bytes(_ZEROS)] * -(-size // _ZEROS))
+        file.writelines(itertools.repeat(bytes(_ZEROS), -(-size // _ZEROS)))
         file.flush()
         return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)

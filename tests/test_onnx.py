@@ -281,6 +281,13 @@ def test_a_loop_is_cut_only_along_sizes_that_it_keeps(rng, last, shape):
         assert operators(tiled(proto, inputs, **all_of(3)))["MatMul"] == (8 if shape == 4 else 4)
 
 
+def test_a_scan(rng):
+    step = body([node("MatMul", "row w", "p"), node("Add", "total p", "next")], "total row", "next")
+    inputs = {"start": whole(rng, 4, 6), "rows": whole(rng, 5, 4, 6)}
+    proto = model([node("Scan", "start rows", body=step, num_scan_inputs=1)], inputs, {"w": whole(rng, 6, 6)})
+    assert operators(tiled(proto, inputs, **all_of(3)))["MatMul"] == 8
+
+
 def test_functions(rng):
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]
 

@@ -21,7 +21,6 @@ from oddmul.onnx import files, weights
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
 
 
 @pytest.fixture
@@ -182,8 +181,8 @@ def test_the_table_and_a_dry_run(inputs, capsys):
     command("in.onnx out.onnx --max-m 2 --max-n 100 --dry-run")
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[1:] == [
-        r"[red]first\x1b[2J MatMul ?×300×40 3 ?×100×40",
-        "y Gemm ?×20×300 1 unchanged",
+        r"MatMul ? × 300 × 40 3 ? × 100 × 40 [red]first\x1b[2J",
+        "Gemm ? × 20 × 300 1 unchanged y",
         "In 2 products, M is symbolic (rows), and is left whole.",
         "To have a symbolic dimension cut, pin it with --dim NAME=N.",
         "2 products before, 4 after. Nothing was written.",
@@ -264,6 +263,7 @@ def test_a_fault_gets_one_line_and_changes_nothing(inputs, capfd, prepare, line,
     assert contents() == before
 
 
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external data key")
 def test_a_file_damaged_anywhere_is_tiled_or_refused(inputs, rng):
     original, refused = Path("in.onnx").read_bytes(), 0
     for place in range(len(original)):

@@ -7,11 +7,11 @@ import logging
 import re
 import zipfile
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 if TYPE_CHECKING:
@@ -74,20 +74,19 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _table(plans: list[NodePlan]) -> Table:
-    headings = "Node", "Operator", "M × N × K", "Tiles", "Largest tile"
-    columns = (
-        Column(heading, overflow="fold", justify="right" if heading == "Tiles" else "left") for heading in headings
-    )
-    table = Table(*columns, box=None, pad_edge=False)
+def _shape(sizes: Sequence[int | str]) -> str:
+    """A symbolic dimension is named in the notes, since names would make every row too wide."""
+    return " × ".join(str(size) if isinstance(size, int) else "?" for size in sizes)
+
+
+def _table(plans: list[NodePlan]) -> list[str]:
+    """The name comes last, so that however long it is, it stays in one piece to be copied."""
+    rows = [("Operator", "M × N × K", "Tiles", "Largest tile", "Node")]
     for plan in plans:
-        # A symbolic dimension is named in the notes, since names would make every row too wide.
-        before, after = (
-            "×".join(f"{x}" if isinstance(x, int) else "?" for x in s) for s in (plan.shape, plan.tile_shape)
-        )
-        cells = plan.name, plan.op_type, before, f"{plan.tiles:,}", after if plan.cuts else "unchanged"
-        table.add_row(*(Text(printable(cell)) for cell in cells))
-    return table
+        after = _shape(plan.tile_shape) if plan.cuts else "unchanged"
+        rows.append((plan.op_type, _shape(plan.shape), f"{plan.tiles:,}", after, plan.name))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _read_inputs(path: str) -> dict[str, np.ndarray]:
@@ -120,8 +119,8 @@ def run(console: Console, options: argparse.Namespace) -> None:
         plans = onnx.plan(options.source, **limits)
     else:
         plans = onnx.tile_file(options.source, options.target, **limits)
-    if plans:
-        console.print(_table(plans))
+    for number, line in enumerate(_table(plans) if plans else ()):
+        say(line, "" if number else "bold")
     for note, count in Counter(note for plan in plans for note in plan.notes).items():
         say(f"In {_count(count, 'product')}, {note}.", "yellow")
     if any("is symbolic" in note for plan in plans for note in plan.notes):

@@ -27,7 +27,7 @@ class Builder:
         self._taken = {value.name for value in shapes.values(model)} | {node.name for node in model.graph.all_nodes()}
         self._serials = itertools.count()  # names are short, since each tile needs several
         self._made: dict[tuple, Any] = {}
-        self._read = lru_cache(maxsize=1)(weights.raw_bytes)  # the pieces of a weight are written one after another
+        self._read = lru_cache(maxsize=2)(weights.contents)  # the pieces of a weight are written one after another
 
     def _name(self, wanted: str | None = None) -> str:
         while wanted is None or wanted in self._taken:

@@ -6,7 +6,7 @@ from typing import Any
 
 from oddmul.tiling import whole_number
 
-MAX_NODES = 200_000  # about ten seconds and half a gigabyte to write, and far longer for a runtime to load
+MAX_NODES = 200_000  # about ten seconds to write
 
 
 @dataclass

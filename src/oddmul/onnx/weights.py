@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -83,13 +83,19 @@ def raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
     return ir.ExternalTensor(*place, ir.DataType.UINT8, shape=shape, name="", base_dir=tensor.base_dir).numpy()
 
 
+def contents(tensor: ir.TensorProtocol, packed: bool) -> np.ndarray:
+    """Its bytes or, for a type narrower than a byte, its elements."""
+    octets = raw_bytes(tensor)
+    return octets if packed else ir.PackedTensor(octets, tensor.dtype, shape=tensor.shape.numpy()).numpy()
+
+
 class Piece(ir.LazyTensor):
     """A block of a stored tensor. It holds no data, and is written through a small buffer however large it is.
 
-    `read` gives the bytes of the whole tensor, and may remember them for the next piece.
+    `read` is `contents`, and may remember them for the next piece.
     """
 
-    def __init__(self, whole: ir.TensorProtocol, block: tuple[slice, ...], read: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, whole: ir.TensorProtocol, block: tuple[slice, ...], read: Callable[..., np.ndarray]) -> None:
         shape = ir.Shape([part.stop - part.start for part in block])
         super().__init__(lambda: ir.Tensor(whole.numpy()[block], whole.dtype), whole.dtype, shape)
         self.whole, self._block, self._read = whole, block, read
@@ -98,8 +104,8 @@ class Piece(ir.LazyTensor):
         (*outer, last), (*lengths, length) = self._block, self.whole.shape.numpy()
         start, stop, row = (count * self.dtype.bitwidth for count in (last.start, last.stop, length))
         if start % 8 or stop % 8 or row % 8:  # narrow elements, cut within a byte, must be unpacked and packed again
-            return np.frombuffer(super().tobytes(), np.uint8)
-        return self._read(self.whole).reshape(*lengths, row // 8)[*outer, start // 8 : stop // 8]
+            return raw_bytes(ir.Tensor(self._read(self.whole, False)[self._block], self.dtype))
+        return self._read(self.whole, True).reshape(*lengths, row // 8)[*outer, start // 8 : stop // 8]
 
     def tobytes(self) -> bytes:
         return self._octets().tobytes()

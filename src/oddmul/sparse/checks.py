@@ -33,6 +33,8 @@ def per_axis(value: Any, name: str, axes: int, lowest: int) -> tuple[int, ...]:
 def integers(x: Any, name: str) -> np.ndarray:
     """A contiguous array of int32 or int64."""
     array = to_numpy(x, name)
+    if array.dtype == np.int32 and array.flags.c_contiguous:
+        return array
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} has dtype {getattr(x, 'dtype', array.dtype)}; pass integers")
     if array.dtype.kind == "u" and array.itemsize == 8 and array.max(initial=0) > REACH:

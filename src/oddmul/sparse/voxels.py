@@ -1,12 +1,13 @@
 """From points to the voxels that hold them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oddmul import cpu
 from oddmul.cpu.sparse import keys, rulebooks
-from oddmul.cpu.sparse.operands import sum_dtype
+from oddmul.cpu.sparse import points as point_loops
 from oddmul.sparse.checks import REACH, any_tensor, converted, floats, integers, require_rows, result
 from oddmul.sparse.pairs import Pairs
 from oddmul.sparse.pooling import fold
@@ -34,26 +35,13 @@ def voxelize(points: Any, size: Any, features: Any = None, *, batch: Any = None,
     clouds = np.zeros(count, np.int32) if batch is None else integers(batch, "batch")
     if clouds.shape != (count,):
         raise ValueError(f"batch has shape {clouds.shape}; pass one number for each point, as ({count},)")
-    if bounds is not None and len(bounds) != 2:
+    if bounds is not None and not (hasattr(bounds, "__len__") and len(bounds) == 2):
         raise ValueError(f"bounds is {bounds!r}; pass (low, high)")
 
-    dtype = sum_dtype(positions.dtype)
-    sizes = lengths(size, "size", axes, dtype)
-    if not (np.isfinite(sizes) & (sizes > 0)).all():
-        raise ValueError(f"size is {size!r}; pass positive lengths")
-    columns = converted(positions.T, dtype)
-    kept = np.isfinite(columns).all(0)
-    with np.errstate(all="ignore"):
-        if bounds is not None:
-            low, high = (lengths(end, "bounds", axes, dtype) for end in bounds)
-            if not (np.isfinite(low) & (low < high)).all():
-                raise ValueError(f"bounds is {bounds!r}; pass (low, high), with low finite and below high")
-            kept &= ((columns >= low) & (columns < high)).all(0)
-            columns = columns - low
-        cells = np.floor(columns / sizes)
-
+    positions = positions if positions.itemsize > 2 else converted(positions, np.float32)
+    frame = _frame(size, bounds, axes, positions.dtype)
     with cpu.running(tensors=tensor):
-        sites, (chosen, numbers) = occupied(cells, kept, clouds)
+        sites, chosen, numbers = _occupied(positions, clouds, frame, np.repeat([[-(2**63)], [2**63 - 1]], axes, axis=1))
         pairs = np.stack([numbers, chosen], axis=1), np.array([[[0, len(chosen)]]], np.int64)
         means = fold("mean", values, Pairs(*rulebooks.reverse(pairs, len(sites), count)), len(sites))
     rows = np.full(count, -1, np.int64)
@@ -61,28 +49,47 @@ def voxelize(points: Any, size: Any, features: Any = None, *, batch: Any = None,
     return Voxels(*(result(x, tensor) for x in (sites, means, rows, np.bincount(numbers, minlength=len(sites)))))
 
 
-def lengths(value: Any, name: str, axes: int, dtype: np.dtype) -> np.ndarray:
-    """A column with one number for each axis."""
-    array = converted(floats(value, name), np.float64)
-    if array.shape not in ((1,), (axes,)):
-        raise ValueError(f"{name} has {value!r}; pass one number, or one for each of the {axes} axes")
-    with np.errstate(over="ignore"):
-        return np.broadcast_to(array.astype(dtype), axes)[:, None]
+def first_points(
+    points: np.ndarray, origin: Sequence[float], size: Sequence[float], grid: Sequence[int], voxels: int, most: int
+) -> tuple[np.ndarray, ...]:
+    """The first `most` points of the first `voxels` of a grid, whose axes are the points' first columns reversed.
+
+    It gives those points, the voxels' cells, how many points each keeps, and each point's voxel or -1.
+    """
+    axes = len(grid)
+    frame = np.array([origin, size, [-np.inf] * axes, [np.inf] * axes], points.dtype)
+    ends = np.array([[0] * axes, [cells - 1 for cells in grid]], np.int64)
+    sites, chosen, numbers = _occupied(points[:, axes - 1 :: -1], np.zeros(len(points), np.int64), frame, ends)
+    packed, counts, rows = point_loops.deal(points, chosen, numbers, min(len(sites), voxels), most)
+    return packed, sites[:voxels, 1:].copy(), counts, rows
 
 
-def occupied(cells: np.ndarray, kept: np.ndarray, clouds: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-    """The distinct sites of the kept points; then those points, and the site of each. `cells` has a row an axis."""
-    chosen = np.flatnonzero(kept)
-    columns = [clouds, *cells] if len(chosen) == len(kept) else [column[chosen] for column in (clouds, *cells)]
-    far = max(max(-float(column.min(initial=0)), float(column.max(initial=0))) for column in columns)
-    if far > REACH:
+def _frame(size: Any, bounds: Any, axes: int, dtype: np.dtype) -> np.ndarray:
+    """Rows of the origin, the size, and the bounds, for each axis."""
+    frame = np.repeat(np.array([[0], [0], [np.finfo(dtype).min], [np.inf]], dtype), axes, axis=1)
+    for row, (name, value) in enumerate(
+        [("size", size), *(("bounds", end) for end in (() if bounds is None else bounds))], 1
+    ):
+        numbers = converted(floats(value, name), np.float64)
+        if numbers.shape not in ((1,), (axes,)):
+            raise ValueError(f"{name} has {value!r}; pass one number, or one for each of the {axes} axes")
+        with np.errstate(over="ignore"):
+            frame[row] = numbers
+    origin, sizes, low, high = frame
+    if not (np.isfinite(sizes) & (sizes > 0)).all():
+        raise ValueError(f"size is {size!r}; pass positive lengths")
+    if not (np.isfinite(low) & (low < high)).all():
+        raise ValueError(f"bounds is {bounds!r}; pass (low, high), with low finite and below high")
+    if bounds is not None:
+        origin[:] = low
+    return frame
+
+
+def _occupied(points: np.ndarray, batch: np.ndarray, frame: np.ndarray, grid: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The distinct sites of the points that are kept; then those points, and the site of each."""
+    sites, chosen = point_loops.cells(points, batch, frame, grid)
+    low, high = keys.extent(sites)
+    if (far := max(-min(low), *high)) > REACH:
         raise ValueError(f"points reach voxel {far:.3g}; pass a larger size, or bounds that keep within 2**59 of 0")
-    sites, numbers = keys.unique(
-        np.stack(columns, axis=1, dtype=np.int32 if far < 2**31 else np.int64, casting="unsafe")
-    )
-    return sites, (chosen, numbers)
-
-
-def ranks(numbers: np.ndarray, voxels: int) -> tuple[np.ndarray, np.ndarray]:
-    """How many points of its voxel come before each point, and how many each voxel holds."""
-    return keys.rank(numbers, voxels)
+    sites, numbers = keys.unique(sites, keys.Fields(low, high), np.dtype(np.int32 if far < 2**31 else np.int64))
+    return sites, chosen, numbers

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oddmul.sparse import voxels
 from oddmul.sparse.checks import converted, floats, whole
+from oddmul.sparse.voxels import first_points
 from oddmul.spconv.tensorview import Tensor
 
 
@@ -41,25 +41,12 @@ class Voxeliser:
         points = converted(floats(given, "points"), np.float32)
         if points.ndim != 2 or points.shape[1] != self.num_point_features:
             raise ValueError(f"points has shape {points.shape}; pass rows of {self.num_point_features} features")
-        low, size = (np.array(x[: self.ndim], np.float32)[:, None] for x in (self.coors_range, self.vsize))
-        with np.errstate(over="ignore"):
-            cells = np.floor((np.ascontiguousarray(points.T[self.ndim - 1 :: -1]) - low) / size)
-        kept = ((cells >= 0) & (cells < np.array(self.grid_size)[:, None])).all(0)
-        sites, (chosen, numbers) = voxels.occupied(cells, kept, np.zeros(len(points), np.int32))
-        ranks, counts = voxels.ranks(numbers, len(sites))
-
-        count, most = min(len(sites), self.max_num_voxels), self.max_num_points_per_voxel
-        rows, counts = np.full(len(points), -1, np.int64), np.minimum(counts[:count], most).astype(np.int32)
-        rows[chosen] = np.where(numbers < count, numbers, -1)
-        fits = np.flatnonzero((numbers < count) & (ranks < most))
-        packed = np.zeros((count, most, points.shape[1]), np.float32)
-        whole_point = np.dtype((np.void, points.shape[1] * 4))  # NumPy moves these far quicker than rows of floats
-        places = numbers[fits].astype(np.int64) * most + ranks[fits]
-        packed.view(whole_point).ravel()[places] = points.view(whole_point).ravel()[chosen[fits]]
+        grid, most = (self.coors_range[: self.ndim], self.vsize, self.grid_size), self.max_num_points_per_voxel
+        packed, cells, counts, rows = first_points(points, *grid, self.max_num_voxels, most)
         if empty_mean:
             means = packed.sum(1, keepdims=True) / counts.astype(np.float32)[:, None, None]
             np.copyto(packed, means, where=(np.arange(most) >= counts[:, None])[..., None])
-        return packed, sites[:count, 1:].astype(np.int32), counts, rows
+        return packed, cells, counts, rows
 
 
 class Point2VoxelCPU(Voxeliser):

@@ -6,18 +6,19 @@ of the pairs nor the runs depend on the thread count, so the results do not.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from oddmul.cpu import target as targets
 from oddmul.cpu import threads
-from oddmul.cpu.compile import kernel
+from oddmul.cpu.compile import Kernel, kernel
 from oddmul.cpu.elementary import multiply_add
-from oddmul.cpu.fetch import fetch_numbers
+from oddmul.cpu.fetch import fetch_numbers, prefetch
 from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs, Rows, aligned, odd_lines, sum_dtype
 from oddmul.cpu.staging import (
+    INDEX,
     Index,
     Pointer,
     Value,
@@ -39,6 +40,7 @@ from oddmul.cpu.target import Target
 from oddmul.cpu.views import Arguments, Layout, layout
 
 _RATE = 30e9  # terms a second on one thread, roughly
+_PACKING_RATE = 4e9  # weights, likewise
 _SLAB = 128  # the most output channels in a task
 _SOURCE_BYTES = 16 << 10  # of source rows, which stay in the nearest cache while the panels of weights pass by
 _CHUNK = 128  # pairs that a gradient tile sums at a time
@@ -175,26 +177,36 @@ def _forward(layer: Layer) -> None:
     wide_pitch = odd_lines(ceiling(features.channels, layer.lanes) * layer.lanes, dtype)
     widened = None if layer.dtype == dtype else scratch(dtype, chunk * wide_pitch)
 
-    def multiply(start: Value, size: Value, i: Value, panel: Value, weights: Pointer) -> None:
-        within = [least(i + r, size - 1) for r in range(height)]
-        rows = [widened + r * wide_pitch if widened else features.at(pairs.source(start + r), 0) for r in within]
-        rows = [row + layer.first_input(first + panel) for row in rows]
+    sources, targets = (scratch(INDEX, chunk + height) for _ in range(2))  # addresses
 
-        def total(r: int) -> Pointer:
-            row = where(i + r < size, pairs.target(start + within[r]) & (BLOCK - 1), count)
-            return totals + (row * pitch + panel * layer.width)
+    def locate(start: Value, size: Value) -> None:
+        """Work out a chunk's addresses once for all panels, and fill them up to whole tiles."""
+        for i in loop(0, size):
+            source = pairs.source(start + i)
+            if widened:
+                _copy_row(features, source, widened + i * wide_pitch)
+            row = widened + i * wide_pitch if widened else features.at(source, 0)
+            row.prefetch()
+            sources[i] = row.address
+            targets[i] = (totals + (pairs.target(start + i) & (BLOCK - 1)) * pitch).address
+        for i in range(height - 1):
+            sources[size + i], targets[size + i] = sources[0], (totals + count * pitch).address
 
+    def multiply(i: Value, panel: Value, weights: Pointer) -> None:
+        rows = [Pointer.at(sources[i + r], dtype) + layer.first_input(first + panel) for r in range(height)]
+        total = lambda r: Pointer.at(targets[i + r], dtype) + panel * layer.width  # noqa: E731
+        if layer.inputs >= 64:  # a long tile hides the wait, and a short one has no time to spare
+            for r in range(height):
+                prefetch(total(r), layer.width)
         _tile(layer, layer.inputs, lambda k: [row + k for row in rows], weights, total, height)
 
     for offset in loop(0, pairs.offsets):
         for start, size in blocks(*pairs.span(offset, block), chunk):
-            if widened:
-                for i in loop(0, size):
-                    _copy_row(features, pairs.source(start + i), widened + i * wide_pitch)
+            locate(start, size)
             for panel in loop(0, panels):
                 weights = packed + (offset * layer.panels + first + panel) * (layer.inputs * layer.width)
                 for i in loop(0, size, height):
-                    multiply(start, size, i, panel, weights)
+                    multiply(i, panel, weights)
 
     for i in loop(0, count):
         for panel in loop(0, panels):
@@ -203,24 +215,38 @@ def _forward(layer: Layer) -> None:
                 out.store(block * BLOCK + i, channel, vector, length)
 
 
+class _Plan(NamedTuple):
+    layer: Layer
+    pack: Kernel
+    forward: Kernel
+    panels: int
+
+
+@lru_cache(maxsize=1024)
+def _plan(target: Target, dtype: np.dtype, row_dtype: np.dtype, form: Layout, sizes: tuple[int, ...]) -> _Plan:
+    layer = _layer(target, dtype, row_dtype, *sizes)
+    return _Plan(layer, kernel(_pack, form, sum_dtype(dtype), layer.vectors), kernel(_forward, layer), layer.panels)
+
+
 def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs: Pairs, rows: int) -> np.ndarray:
-    """`weights` is (offsets, groups, inputs, outputs), with any strides."""
+    """`weights` is (offsets, groups, inputs, outputs), with any strides. `bias` has the type of the sums."""
     offsets, groups, inputs, outputs = weights.shape
-    layer = _layer(targets.current(), features.dtype, pairs[0].dtype, groups, inputs, outputs)
-    dtype = sum_dtype(features.dtype)
-    packed = aligned((offsets * layer.panels, inputs, layer.width), dtype)
-    seconds = packed.size * 4e-10
+    layer, pack, forward, panels = _plan(
+        targets.current(), features.dtype, pairs[0].dtype, layout(weights), weights.shape[1:]
+    )
+    packed = aligned((offsets * panels, inputs, layer.width), bias.dtype)
+    seconds = packed.size / _PACKING_RATE
     size, tasks = threads.share(len(packed), seconds)
-    threads.run(kernel(_pack, layout(weights), dtype, layer.vectors), [weights, packed], [size], tasks, seconds)
-    padded = np.zeros((groups, layer.across * layer.width), dtype)
-    padded[:, :outputs] = bias.reshape(groups, outputs)
+    threads.run(pack, [weights, packed], [size], tasks, seconds)
+    if outputs % layer.width:
+        given, bias = bias.reshape(groups, outputs), np.zeros((groups, layer.across * layer.width), bias.dtype)
+        bias[:, :outputs] = given
 
     out, seconds = aligned((rows, groups * outputs), features.dtype), layer.seconds(len(pairs[0]) + rows)
     count, sharing = ceiling(rows, BLOCK), threads.threads_for(seconds)
-    slabs = max(ceiling(layer.panels, layer.slab), ceiling(4 * sharing, count) if sharing > 1 else 1)
-    slab = ceiling(layer.panels, slabs)
-    arrays, tasks = [*pairs, features, out, packed, padded], count * ceiling(layer.panels, slab)
-    threads.run(kernel(_forward, layer), arrays, [slab], tasks, seconds, len(pairs[0]))
+    slab = ceiling(panels, max(ceiling(panels, layer.slab), ceiling(4 * sharing, count) if sharing > 1 else 1))
+    arrays = [*pairs, features, out, packed, bias]
+    threads.run(forward, arrays, [slab], count * ceiling(panels, slab), seconds, len(pairs[0]))
     return out
 
 

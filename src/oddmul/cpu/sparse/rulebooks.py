@@ -21,8 +21,10 @@ from oddmul.cpu.staging import (
     Pointer,
     Value,
     Variable,
+    blocks,
     branches,
     ceiling,
+    constant,
     index,
     least,
     loop,
@@ -31,6 +33,7 @@ from oddmul.cpu.staging import (
     unrolled,
     when,
 )
+from oddmul.cpu.vector import popcount, set_bits
 from oddmul.cpu.views import Arguments
 
 _FILTER_BITS = 32  # for each site; so one miss in 32 or fewer goes on to the table
@@ -51,10 +54,10 @@ class _Passes:
     def count(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> int:
         """Make room for the pairs, leave every group empty at its start, and say how much room there is."""
         self._run(False, arrays, integers)
-        starts, counts = self._groups.reshape(-1, 2).T
-        np.cumsum(counts[:-1], out=starts[1:])
+        counts = self._groups[..., 1].T  # a block's groups lie together
+        starts = counts.cumsum().reshape(counts.shape) - counts
         self._rows = np.zeros((int(counts.sum()), 2), self._rows.dtype)
-        counts[:] = starts
+        self._groups[...] = starts.T[..., None]
         return len(self._rows)
 
     def fill(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> Pairs:
@@ -111,15 +114,16 @@ def _mark(words: int) -> None:
 def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
     """Most neighbours are absent, so a filter of bits weeds them out, without a branch, before the table is probed.
 
-    Unless sites repeat, what passes the filter is counted as present, which leaves small gaps between the groups.
+    The first pass leaves a bit in `hopes` for each row that passes. Unless sites repeat, it counts them all as
+    present, which leaves small gaps between the groups.
     """
     arguments = Arguments()
     pairs = Groups(arguments, dtype)
-    slots, distinct, keys, steps, marks = (arguments.pointer(kind) for kind in (dtype, WORD, WORD, WORD, WORD))
+    slots, distinct, keys, steps, marks, hopes = (arguments.pointer(kind) for kind in [dtype] + [WORD] * 5)
     if repeats:  # the rows at site i are members[starts[i]:starts[i + 1]]
         starts, members = arguments.pointer(INDEX), arguments.pointer(dtype)
     filling, (count, centre, table_bits, filter_bits) = arguments.integer() != 0, arguments.integers(4)
-    block, hopefuls = arguments.task, scratch(INDEX, BLOCK + 1)
+    block = arguments.task
     rows = block * BLOCK, least((block + 1) * BLOCK, count)
 
     def emit(stop: Variable, source: Value, target: Value) -> None:
@@ -127,26 +131,35 @@ def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
             pairs.put(stop.value, source, target)
         stop.value += 1
 
-    def look_up(stop: Variable, step: Key) -> None:
-        passed = Variable(0)
-        for row in unrolled(*rows, 2):
-            key = moved(load_key(keys, row, words), step)
-            hopefuls[passed.value] = row
-            passed.value += index((_filter_word(marks, filter_bits, key)[0] >> (key[0] & 63)) & 1)
-        for exactly in [True] if repeats else branches(filling):
-            if not exactly:
-                stop.value += passed.value
-                continue
-            for i in loop(0, passed.value):
-                row = hopefuls[i]
-                site = index(probe(slots, distinct, table_bits, moved(load_key(keys, row, words), step))[0]) - 1
-                if repeats:
-                    with when(site >= 0):
-                        for member in loop(starts[site], starts[site + 1]):
-                            emit(stop, members[member], row)
-                else:  # a miss is written over, or else stays in the gap
-                    pairs.put(stop.value, site & ~(site >> 63), row)
-                    stop.value += 1 + (site >> 63)
+    def sift(first: Value, size: Value, step: Key) -> Value:
+        passed = Variable(constant(0, WORD))
+        for back in unrolled(0, size, 4):
+            key = moved(load_key(keys, first + size - 1 - back, words), step)
+            passed.value = 2 * passed.value + ((_filter_word(marks, filter_bits, key)[0] >> (key[0] & 63)) & 1)
+        return passed.value
+
+    def look_up(stop: Variable, row: Value, step: Key) -> None:
+        site = index(probe(slots, distinct, table_bits, moved(load_key(keys, row, words), step))[0]) - 1
+        if repeats:
+            with when(site >= 0):
+                for member in loop(starts[site], starts[site + 1]):
+                    emit(stop, members[member], row)
+        else:  # a miss is written over, or else stays in the gap
+            pairs.put(stop.value, site & ~(site >> 63), row)
+            stop.value += 1 + (site >> 63)
+
+    def search(stop: Variable, offset: Value) -> None:
+        step = load_key(steps, offset, words)
+        for first, size in blocks(*rows, 64):
+            hope = hopes + ((block * pairs.offsets + offset) * (BLOCK // 64) + (first - rows[0]) // 64)
+            with when(~filling):
+                hope[0] = sift(first, size, step)
+            for exactly in [True] if repeats else branches(filling):
+                if exactly:
+                    for i in set_bits(hope[0]):
+                        look_up(stop, first + i, step)
+                else:
+                    stop.value += index(popcount(hope[0]))
 
     for offset in loop(0, pairs.offsets):
         with _appending(pairs, offset, block) as stop:
@@ -155,7 +168,7 @@ def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
                     for row in loop(*rows):
                         emit(stop, row, row)
                 else:
-                    look_up(stop, load_key(steps, offset, words))
+                    search(stop, offset)
 
 
 def _steps(taps: Sequence[Sequence[int]]) -> np.ndarray:
@@ -177,7 +190,8 @@ def submanifold(sites: np.ndarray, extent: Sequence[Sequence[int]], taps: Sequen
     filter_bits = (count * _FILTER_BITS // 64 + 1).bit_length()
     marks = np.zeros(1 << filter_bits, WORD)
     threads.run(kernel(_mark, fields.words), [keys, marks], [count, filter_bits])
-    arrays, repeats = [*table, keys, fields.pack(steps), marks], len(table.keys) <= count
+    hopes = np.empty((ceiling(count, BLOCK), len(steps), BLOCK // 64), WORD)
+    arrays, repeats = [*table, keys, fields.pack(steps), marks, hopes], len(table.keys) <= count
     if repeats:
         ranks, counts = hashing.rank(numbers, len(table.keys) - 1)
         starts, members = np.concatenate([[0], np.cumsum(counts, dtype=INDEX)]), np.empty(count, dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +50,9 @@ class SparseConvTensor:
 
     def shadow_copy(self) -> SparseConvTensor:
         """Another tensor that shares this one's members."""
-        return copy.copy(self)
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        return result
 
     def replace_feature(self, feature: Tensor) -> SparseConvTensor:
         result = self.shadow_copy()

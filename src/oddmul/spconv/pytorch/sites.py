@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from oddmul.sparse import Rulebook
-from oddmul.sparse.checks import integers, whole
+from oddmul.sparse.checks import integers
 from oddmul.sparse.rulebook import CheckedSites
 
 _SAMPLES = 64  # rows that tell most sets of sites apart
@@ -41,25 +41,15 @@ class Sites:
 
     @staticmethod
     def of(tensor: Any) -> Sites:
-        array, batch_size = integers(tensor.indices, "indices"), whole(tensor.batch_size, "batch_size", 0)
-        shape = tuple(whole(size, "spatial_shape", 0) for size in tensor.spatial_shape)
-        if array.ndim != 2 or array.shape[1] != 1 + len(shape):
-            raise ValueError(
-                f"indices has shape {array.shape}; pass rows of a batch number and {len(shape)} coordinates"
-            )
-        for known in tensor._sites, Sites._living.get(_summary(array, shape, batch_size)):
-            if known and (known.shape, known.batch_size) == (shape, batch_size) and np.array_equal(known.array, array):
-                break
-        else:
-            low, high = CheckedSites(array).extent
-            if len(array) and (min(low) < 0 or any(top >= size for top, size in zip(high, (batch_size, *shape)))):
-                raise ValueError(
-                    f"indices run from {low} to {high}; pass indices within batch_size {batch_size} "
-                    f"and spatial_shape {list(shape)}"
-                )
-            known = Sites(array.copy(), shape, batch_size)
-        tensor._sites = known
-        return known
+        given = integers(tensor.indices, "indices"), tuple(map(int, tensor.spatial_shape)), int(tensor.batch_size)
+        if not (tensor._sites and tensor._sites._equals(*given)):
+            _require_within(*given)
+            known = Sites._living.get(_summary(*given))
+            tensor._sites = known if known and known._equals(*given) else Sites(given[0].copy(), *given[1:])
+        return tensor._sites
+
+    def _equals(self, array: np.ndarray, shape: tuple[int, ...], batch_size: int) -> bool:
+        return (self.shape, self.batch_size) == (shape, batch_size) and np.array_equal(self.array, array)
 
     def indices(self) -> torch.Tensor:
         """A copy for a tensor to own."""
@@ -85,6 +75,17 @@ class Sites:
         narrow = max(self.batch_size, *rulebook.shape) <= 2**31
         array = rulebook.sites.numpy().astype(np.int32 if narrow else np.int64, copy=False)
         return rulebook, Sites(array, rulebook.shape, self.batch_size)
+
+
+def _require_within(array: np.ndarray, shape: tuple[int, ...], batch_size: int) -> None:
+    if array.ndim != 2 or array.shape[1] != 1 + len(shape):
+        raise ValueError(f"indices has shape {array.shape}; pass rows of a batch number and {len(shape)} coordinates")
+    low, high = CheckedSites(array).extent
+    if len(array) and (min(low) < 0 or any(top >= size for top, size in zip(high, (batch_size, *shape)))):
+        raise ValueError(
+            f"indices run from {low} to {high}; pass indices within batch_size {batch_size} "
+            f"and spatial_shape {list(shape)}"
+        )
 
 
 def _summary(array: np.ndarray, shape: tuple[int, ...], batch_size: int) -> tuple:

@@ -41,7 +41,7 @@ def voxelize(points: Any, size: Any, features: Any = None, *, batch: Any = None,
     positions = positions if positions.itemsize > 2 else converted(positions, np.float32)
     frame = _frame(size, bounds, axes, positions.dtype)
     with cpu.running(tensors=tensor):
-        sites, chosen, numbers = _occupied(positions, clouds, frame, np.repeat([[-(2**63)], [2**63 - 1]], axes, axis=1))
+        sites, chosen, numbers = _occupied(positions, clouds, frame)
         pairs = np.stack([numbers, chosen], axis=1), np.array([[[0, len(chosen)]]], np.int64)
         means = fold("mean", values, Pairs(*rulebooks.reverse(pairs, len(sites), count)), len(sites))
     rows = np.full(count, -1, np.int64)
@@ -57,16 +57,16 @@ def first_points(
     It gives those points, the voxels' cells, how many points each keeps, and each point's voxel or -1.
     """
     axes = len(grid)
-    frame = np.array([origin, size, [-np.inf] * axes, [np.inf] * axes], points.dtype)
-    ends = np.array([[0] * axes, [cells - 1 for cells in grid]], np.int64)
-    sites, chosen, numbers = _occupied(points[:, axes - 1 :: -1], np.zeros(len(points), np.int64), frame, ends)
+    last = np.nextafter(np.array(grid, points.dtype), 0)
+    frame = np.array([origin, size, [-np.inf] * axes, [np.inf] * axes, [0] * axes, last], points.dtype)
+    sites, chosen, numbers = _occupied(points[:, axes - 1 :: -1], np.zeros(len(points), np.int64), frame)
     packed, counts, rows = point_loops.deal(points, chosen, numbers, min(len(sites), voxels), most)
     return packed, sites[:voxels, 1:].copy(), counts, rows
 
 
 def _frame(size: Any, bounds: Any, axes: int, dtype: np.dtype) -> np.ndarray:
-    """Rows of the origin, the size, and the bounds, for each axis."""
-    frame = np.repeat(np.array([[0], [0], [np.finfo(dtype).min], [np.inf]], dtype), axes, axis=1)
+    """What `cpu.sparse.points.cells` takes."""
+    frame = np.repeat(np.array([[0], [0], [np.finfo(dtype).min], [np.inf], [-np.inf], [np.inf]], dtype), axes, axis=1)
     for row, (name, value) in enumerate(
         [("size", size), *(("bounds", end) for end in (() if bounds is None else bounds))], 1
     ):
@@ -75,7 +75,7 @@ def _frame(size: Any, bounds: Any, axes: int, dtype: np.dtype) -> np.ndarray:
             raise ValueError(f"{name} has {value!r}; pass one number, or one for each of the {axes} axes")
         with np.errstate(over="ignore"):
             frame[row] = numbers
-    origin, sizes, low, high = frame
+    origin, sizes, low, high = frame[:4]
     if not (np.isfinite(sizes) & (sizes > 0)).all():
         raise ValueError(f"size is {size!r}; pass positive lengths")
     if not (np.isfinite(low) & (low < high)).all():
@@ -85,9 +85,9 @@ def _frame(size: Any, bounds: Any, axes: int, dtype: np.dtype) -> np.ndarray:
     return frame
 
 
-def _occupied(points: np.ndarray, batch: np.ndarray, frame: np.ndarray, grid: np.ndarray) -> tuple[np.ndarray, ...]:
+def _occupied(points: np.ndarray, batch: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, ...]:
     """The distinct sites of the points that are kept; then those points, and the site of each."""
-    sites, chosen = point_loops.cells(points, batch, frame, grid)
+    sites, chosen = point_loops.cells(points, batch, frame)
     low, high = keys.extent(sites)
     if (far := max(-min(low), *high)) > REACH:
         raise ValueError(f"points reach voxel {far:.3g}; pass a larger size, or bounds that keep within 2**59 of 0")

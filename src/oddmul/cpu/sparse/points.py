@@ -1,43 +1,44 @@
 """The loops over points that voxelising needs."""
 
-import operator
 from functools import reduce
 
 import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
-from oddmul.cpu.staging import INDEX, Value, Variable, index, loop, when
+from oddmul.cpu.staging import INDEX, Value, Variable, index, lanewise, loop, when
+from oddmul.cpu.vector import any_lane
 from oddmul.cpu.views import Arguments, Layout, layout
 
 
 def _cells(form: Layout, dtype: np.dtype, axes: int) -> Value:
     arguments = Arguments()
     points, frame = arguments.matrix(form), arguments.pointer(dtype)
-    grid, batch, sites, chosen = (arguments.pointer(INDEX) for _ in range(4))
+    batch, sites, chosen = (arguments.pointer(INDEX) for _ in range(3))
+    lanes = [min(lane, axes - 1) for lane in range(4)]  # a point fills a vector, by repeating its last coordinate
+    origin, size, low, high, first, last = ((frame + row * axes).load(axes).shuffle(lanes) for row in range(6))
     kept = Variable(0)
     for i in loop(0, points.rows):
-        site, tests = sites + kept.value * (1 + axes), []
-        site[0], chosen[kept.value] = batch[i], i
-        for axis in range(axes):
-            x = points.decode(points.at(i, axis).load())
-            origin, size, low, high = (frame[row * axes + axis] for row in range(4))
-            position = (x - origin) / size
-            cell = index(position) - index(index(position).astype(dtype) > position)
-            site[1 + axis] = cell
-            tests += [x >= low, x < high, cell >= grid[axis], cell <= grid[axes + axis]]
-        kept.value += index(reduce(operator.and_, tests))
+        x = reduce(lambda x, axis: x.with_lane(axis, points.at(i, axis).load()), range(axes), origin).shuffle(lanes)
+        position = (x - origin) / size
+        with when(~any_lane(~((x >= low) & (x < high) & (position >= first) & (position <= last)))):
+            site, cell = sites + kept.value * (1 + axes), lanewise("llvm.floor", position)
+            site[0], chosen[kept.value] = batch[i], i
+            for axis in range(axes):
+                site[1 + axis] = index(cell[axis])
+            kept.value += 1
     return kept.value
 
 
-def cells(points: np.ndarray, batch: np.ndarray, frame: np.ndarray, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cells(points: np.ndarray, batch: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The site of each point that is kept, and which those are. Cells too far for 64 bits stay far.
 
-    `frame` has rows of origin, size, low and high. `grid` has rows of the first and the last cell to keep.
+    `frame` has the points' dtype, and a row each for origin, size, low, high, first and last. A point x is kept if
+    `low <= x < high` and `first <= (x - origin) / size <= last`.
     """
     count, axes = points.shape
     sites, chosen = np.empty((count, 1 + axes), INDEX), np.empty(count, INDEX)
-    arrays = [points, frame, grid, batch.astype(INDEX, copy=False), sites, chosen]
+    arrays = [points, frame, batch.astype(INDEX, copy=False), sites, chosen]
     kept = threads.run(kernel(_cells, layout(points), frame.dtype, axes), arrays, [])
     return sites[:kept], chosen[:kept]
 

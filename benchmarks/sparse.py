@@ -118,6 +118,15 @@ def network(name, make, scene, indices, shape, target=None):
     return Race(f"{name}, {scene}", run, {"spconv": other}, target, 1e-3)
 
 
+def pointwise(scene, indices, shape, channels):
+    """spconv hands this one to BLAS."""
+    model, peer = twins(lambda spconv: spconv.SubMConv3d(channels, channels, 1, bias=False))
+    x = torch.randn(len(indices), channels)
+    mine, other = (spconv.SparseConvTensor(x, indices, shape, 1) for spconv in (ours, theirs))
+    peers = {"spconv": Side(lambda: peer(other), by_site)}
+    return Race(f"1³ layer, {channels} channels, {scene}", Side(lambda: model(mine), by_site), peers, tolerance=1e-4)
+
+
 def voxeliser():
     points, arguments = torch.from_numpy(scenes.sweep()), ([0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1], 3, 60_000, 5)
     mine, peer = ours.utils.PointToVoxel(*arguments), PointToVoxel(*arguments)
@@ -141,4 +150,6 @@ def races():
     yield layer(*given, 100)
     yield layer("100 sites", indices[:100], shape, 32)
     yield layer("500 sites", indices[:500], shape, 256)
+    yield pointwise(*given, 32)
+    yield pointwise(*given, 128)
     yield voxeliser()

@@ -173,6 +173,7 @@ def test_every_familys_kernels(family, rng):
             for sizes in [(1, 1, 1), (1, 3, 1), (16, 16, 1), (131, 275, 1), (12, 60, 3), (6, 12, 6)]
         ),
         (160, 160, 40, np.float32),
+        (35, 280, 7, np.float16),
         (150, 150, 150, np.float32),
         *((*sizes, dtype) for sizes in [(7, 22, 1), (10, 18, 2), (9, 9, 9)] for dtype in (np.float64, np.float16)),
     ],

@@ -3,8 +3,6 @@
 The operators take a rulebook as four tensors: the rows and groups of its forward pairs, then of its backward ones.
 """
 
-# mypy: allow-untyped-decorators
-
 from typing import Any
 
 import torch

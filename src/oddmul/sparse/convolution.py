@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddmul import cpu
+from oddmul.arrays import untraced
 from oddmul.cpu.sparse import channels, products
 from oddmul.cpu.sparse.operands import sum_dtype
 from oddmul.sparse.checks import any_tensor, converted, floats, matrix, require_rows, result, whole
@@ -19,6 +20,7 @@ class Gradients(NamedTuple):
     bias: Any
 
 
+@untraced
 def conv(
     features: Any, weights: Any, rulebook: Rulebook, bias: Any = None, *, groups: int = 1, progress: bool = False
 ) -> Any:
@@ -33,6 +35,7 @@ def conv(
         return result(multiply(x, w, b, rulebook.forward, rulebook.outputs), tensor)
 
 
+@untraced
 def conv_backward(
     features: Any, weights: Any, rulebook: Rulebook, gradient: Any, *, groups: int = 1, progress: bool = False
 ) -> Gradients:

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from oddmul import cpu
+from oddmul.arrays import untraced
 from oddmul.cpu.sparse import channels
 from oddmul.sparse.checks import any_tensor, converted, matrix, result
 from oddmul.sparse.pairs import Pairs
 from oddmul.sparse.rulebook import Rulebook, require_rulebook
 
 
+@untraced
 def pool(features: Any, rulebook: Rulebook, how: str = "max") -> Any:
     """The "max", "mean" or "sum" of the input rows that are paired with each output row; 0 if there are none."""
     require_pooling(rulebook, how)
@@ -19,6 +21,7 @@ def pool(features: Any, rulebook: Rulebook, how: str = "max") -> Any:
         return result(fold(how, x, rulebook.forward, rulebook.outputs), tensor)
 
 
+@untraced
 def pool_backward(features: Any, rulebook: Rulebook, gradient: Any, how: str = "max") -> Any:
     """The gradient of `pool`'s features. Inputs that tie for a maximum each get its whole gradient."""
     require_pooling(rulebook, how)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from oddmul import cpu
-from oddmul.arrays import is_tensor
+from oddmul.arrays import is_tensor, untraced
 from oddmul.cpu.sparse import keys, rulebooks
 from oddmul.sparse.checks import REACH, integers, per_axis, result, whole
 from oddmul.sparse.pairs import Pairs
@@ -78,6 +78,7 @@ class Rulebook:
     backward: Pairs
 
     @staticmethod
+    @untraced
     def submanifold(sites: Any, kernel_size: Any = 3, dilation: Any = 1) -> Rulebook:
         """Outputs lie on the inputs' sites, row for row. The kernel is centred as by torch's `padding="same"`."""
         given = CheckedSites(sites)
@@ -91,6 +92,7 @@ class Rulebook:
         return Rulebook(count, count, kernel, None, None, forward, backward)
 
     @staticmethod
+    @untraced
     def strided(
         sites: Any, kernel_size: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, *, shape: Any = None
     ) -> Rulebook:
@@ -102,6 +104,7 @@ class Rulebook:
         return _spread(given, taps, (1,) * given.axes, strides, grid)
 
     @staticmethod
+    @untraced
     def transposed(
         sites: Any,
         kernel_size: Any,
@@ -121,16 +124,19 @@ class Rulebook:
         return _spread(given, taps, strides, (1,) * given.axes, grid)
 
     @staticmethod
+    @untraced
     def from_pairs(pairs: Iterable[Any], inputs: int, outputs: int) -> Rulebook:
         """`pairs` has an array for each offset, whose rows are (input row, output row). Every pair is added."""
         inputs, outputs = whole(inputs, "inputs", 0), whole(outputs, "outputs", 0)
-        lists = [_pair_list(given, f"pairs[{offset}]", inputs, outputs) for offset, given in enumerate(pairs)]
+        given = list(pairs)
+        lists = [_pair_list(rows, f"pairs[{offset}]", inputs, outputs) for offset, rows in enumerate(given)]
         if not lists:
             raise ValueError("pairs is empty; pass an array of (input row, output row) for each offset")
         ends = np.cumsum([0, *map(len, lists)])
         ungrouped = np.concatenate(lists), np.stack([ends[:-1], ends[1:]], axis=1)[:, None]
-        backward = Pairs(*rulebooks.reverse(ungrouped, inputs, outputs))
-        forward = Pairs(*rulebooks.reverse(backward, outputs, inputs))
+        with cpu.running(tensors=is_tensor(given[0])):
+            backward = Pairs(*rulebooks.reverse(ungrouped, inputs, outputs))
+            forward = Pairs(*rulebooks.reverse(backward, outputs, inputs))
         return Rulebook(inputs, outputs, (len(lists),), None, None, forward, backward)
 
     def inverse(self) -> Rulebook:
@@ -141,6 +147,7 @@ class Rulebook:
     def offsets(self) -> int:
         return math.prod(self.kernel_size)
 
+    @untraced
     def pairs(self) -> list[np.ndarray]:
         """What `from_pairs` takes: for each offset, in C order, a new array of (input row, output row)."""
         return [self.forward.listed(slice(offset, offset + 1)) for offset in range(self.offsets)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddmul import cpu
+from oddmul.arrays import untraced
 from oddmul.cpu.sparse import keys, rulebooks
 from oddmul.cpu.sparse import points as point_loops
 from oddmul.sparse.checks import REACH, any_tensor, converted, floats, integers, require_rows, result
@@ -20,6 +21,7 @@ class Voxels(NamedTuple):
     counts: Any  # (voxels,): points in each
 
 
+@untraced
 def voxelize(points: Any, size: Any, features: Any = None, *, batch: Any = None, bounds: Any = None) -> Voxels:
     """Put each point in the voxel `floor((point - low) / size)`, and average `features`, or else the points.
 

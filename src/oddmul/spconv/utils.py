@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oddmul.arrays import untraced
 from oddmul.sparse.checks import converted, floats, whole
 from oddmul.sparse.voxels import first_points
 from oddmul.spconv.tensorview import Tensor
@@ -36,6 +37,7 @@ class Voxeliser:
         self.max_num_voxels = whole(max_num_voxels, "max_num_voxels", 1)
         self.max_num_points_per_voxel = whole(max_num_points_per_voxel, "max_num_points_per_voxel", 1)
 
+    @untraced
     def _voxelize(self, given: Any, empty_mean: bool) -> tuple[np.ndarray, ...]:
         """Each voxel's points, its indices, how many points it keeps; and each point's voxel, or -1."""
         points = converted(floats(given, "points"), np.float32)

@@ -155,10 +155,12 @@ def _encode(dtype: np.dtype, homes: tuple[int, ...], divisions: tuple[tuple[int,
         for axis, (home, (down, remainders), (up, start, shift)) in enumerate(zip(homes, divisions, axes)):
             scaled = (index(sites[i * len(homes) + axis]) * up + start).view(WORD)
             key[home] |= scaled // down << shift.view(WORD)
-            matches = [scaled % down == remainder for remainder in remainders]
-            kind = kind * len(matches) + reduce(operator.add, [n * index(match) for n, match in enumerate(matches)])
-            if len(remainders) < down:
-                known &= reduce(operator.or_, matches)
+            place = remainder = index(scaled % down)
+            if remainders != tuple(range(len(remainders))):
+                place = reduce(
+                    lambda x, n: where(remainder == remainders[n], n, x), range(len(remainders)), index(down)
+                )
+            kind, known = kind * len(remainders) + place, known & (place < len(remainders))
         store_key(keys, i, key)
         classes[i] = where(known, kind, -1).astype(CLASS)
 

@@ -76,9 +76,22 @@ class Layer(NamedTuple):
         """The most panels in a task."""
         return min(self.panels, _SLAB // self.width)
 
+    @property
+    def window(self) -> int:
+        """The most input channels that a task reads: those of the groups that its panels touch."""
+        return min(self.groups, ceiling(self.slab - 1, self.across) + 1) * self.inputs
+
     def first_input(self, panel: Value) -> Index:
         """The first input channel of a panel's group."""
         return panel // self.across * self.inputs if self.groups > 1 else 0
+
+    def window_start(self, first: Value) -> Value:
+        """For the task whose first panel is `first`."""
+        return least(self.first_input(first), self.groups * self.inputs - self.window)
+
+    @property
+    def window_pitch(self) -> int:
+        return odd_lines(ceiling(self.window, self.lanes) * self.lanes, sum_dtype(self.dtype))
 
     def seconds(self, pairs: int) -> float:
         return pairs * (self.inputs + 4) * self.panels * self.width / _RATE
@@ -137,9 +150,9 @@ def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Val
             yield first + j, j, count
 
 
-def _copy_row(features: Rows, row: Value, to: Pointer) -> None:
-    for j, count in features.vectors():
-        (to + j).store(features.load(row, j, count))
+def _copy_window(layer: Layer, features: Rows, row: Value, start: Value, to: Pointer) -> None:
+    for j, count in features.vectors(layer.window):
+        (to + j).store(features.load(row, start + j, count))
 
 
 def _pack(form: Layout, dtype: np.dtype, vectors: int) -> None:
@@ -173,28 +186,32 @@ def _forward(layer: Layer) -> None:
         for j in loop(0, panels * layer.width, layer.lanes):
             (totals + (i * pitch + j)).store((bias + (first * layer.width + j)).load(layer.lanes))
 
-    chunk = max(1, _SOURCE_BYTES // (features.channels * dtype.itemsize * height)) * height
-    wide_pitch = odd_lines(ceiling(features.channels, layer.lanes) * layer.lanes, dtype)
-    widened = None if layer.dtype == dtype else scratch(dtype, chunk * wide_pitch)
-
-    sources, targets = (scratch(INDEX, chunk + height) for _ in range(2))  # addresses
+    chunk = max(1, _SOURCE_BYTES // (layer.window * dtype.itemsize * height)) * height
+    window, widened = (
+        layer.window_start(first),
+        None if layer.dtype == dtype else scratch(dtype, chunk * layer.window_pitch),
+    )
+    sources, owners = (scratch(INDEX, chunk + height) for _ in range(2))  # addresses
 
     def locate(start: Value, size: Value) -> None:
         """Work out a chunk's addresses once for all panels, and fill them up to whole tiles."""
         for i in loop(0, size):
             source = pairs.source(start + i)
+            row = widened + i * layer.window_pitch if widened else features.at(source, window)
             if widened:
-                _copy_row(features, source, widened + i * wide_pitch)
-            row = widened + i * wide_pitch if widened else features.at(source, 0)
-            row.prefetch()
+                _copy_window(layer, features, source, window, row)
+            else:
+                row.prefetch()
             sources[i] = row.address
-            targets[i] = (totals + (pairs.target(start + i) & (BLOCK - 1)) * pitch).address
-        for i in range(height - 1):
-            sources[size + i], targets[size + i] = sources[0], (totals + count * pitch).address
+            owners[i] = (totals + (pairs.target(start + i) & (BLOCK - 1)) * pitch).address
+        for r in range(height - 1):
+            sources[size + r], owners[size + r] = sources[0], (totals + count * pitch).address
 
     def multiply(i: Value, panel: Value, weights: Pointer) -> None:
-        rows = [Pointer.at(sources[i + r], dtype) + layer.first_input(first + panel) for r in range(height)]
-        total = lambda r: Pointer.at(targets[i + r], dtype) + panel * layer.width  # noqa: E731
+        def total(r: int) -> Pointer:
+            return Pointer.at(owners[i + r], dtype) + panel * layer.width
+
+        rows = [Pointer.at(sources[i + r], dtype) + (layer.first_input(first + panel) - window) for r in range(height)]
         if layer.inputs >= 64:  # a long tile hides the wait, and a short one has no time to spare
             for r in range(height):
                 prefetch(total(r), layer.width)
@@ -283,7 +300,7 @@ def _weight_gradient(layer: Layer) -> None:
         return parts + ((group * layer.inputs + row) * layer.across + (first + panel) % layer.across) * width
 
     zeros = constant(0, dtype, width)
-    pitch, panel_pitch = odd_lines(ceiling(features.channels, layer.lanes) * layer.lanes, dtype), (_CHUNK + 1) * width
+    window, pitch, panel_pitch = layer.window_start(first), layer.window_pitch, (_CHUNK + 1) * width
     left, right = scratch(dtype, _CHUNK * pitch), scratch(dtype, layer.slab * panel_pitch)
     for panel in loop(0, panels):
         for i in loop(0, layer.inputs):
@@ -294,13 +311,13 @@ def _weight_gradient(layer: Layer) -> None:
 
     def take(pair: Value, slot: Value) -> None:
         row = pairs.target(pair)
-        _copy_row(features, pairs.source(pair), left + slot * pitch)
+        _copy_window(layer, features, pairs.source(pair), window, left + slot * pitch)
         for panel in loop(0, panels):
             for channel, j, count in _panel_vectors(layer, gradient, first + panel):
                 (right + (panel * panel_pitch + slot * width + j)).store(gradient.load(row, channel, count))
 
     def multiply(steps: Value, i: Value, height: int, panel: Value) -> None:
-        strip = left + (layer.first_input(first + panel) + i)
+        strip = left + (layer.first_input(first + panel) - window + i)
         numbers = lambda k: [strip + (k * pitch + r) for r in range(height)]  # noqa: E731
         _tile(layer, steps, numbers, right + panel * panel_pitch, lambda r: total(panel, i + r), height)
 

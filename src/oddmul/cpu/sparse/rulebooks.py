@@ -244,10 +244,10 @@ def spread(
     """
     scalings, moves, served = [], [], []
     for axis, up, down in zip(taps, ups, downs):
-        remainders = tuple(sorted({(axis[0] - tap) % down for tap in axis}))
-        scalings.append(Scaling(up, axis[0], down, remainders))
+        places = {rest: place for place, rest in enumerate(sorted({(axis[0] - tap) % down for tap in axis}))}
+        scalings.append(Scaling(up, axis[0], down, tuple(places)))
         moves.append([-((axis[0] - tap) // down) for tap in axis])
-        served.append([remainders.index((axis[0] - tap) % down) for tap in axis])
+        served.append([places[(axis[0] - tap) % down] for tap in axis])
     low, high = (
         [s(end) + pick(axis) for s, end, axis in zip(scalings, ends, moves)] for ends, pick in zip(extent, (min, max))
     )

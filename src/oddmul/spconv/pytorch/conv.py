@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oddmul.arrays import untraced
 from oddmul.nn.sparse import conv
 from oddmul.sparse import Rulebook
 from oddmul.sparse.checks import per_axis, whole
@@ -80,7 +81,7 @@ class SparseConvolution(SparseLayer):
         extras = f", groups={self.groups}" * (self.groups > 1) + ", bias=False" * (self.bias is None)
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}{extras}"
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         rulebook, out = self._route(input)
         out.features = conv(input.features, self._matrices(), rulebook, self.bias, groups=self.groups)

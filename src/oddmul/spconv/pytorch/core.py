@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddmul.arrays import untraced
 from oddmul.sparse.checks import require_rows
 from oddmul.spconv.pytorch.sites import IndiceData, Sites
 
@@ -74,7 +75,7 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return self.indice_dict.get(key)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def dense(self, channels_first: bool = True) -> Tensor:
         """(batch, channels, *grid), or with channels last. The rows at a repeated site are added."""
         sites, channels = checked_sites(self), self.features.shape[1]
@@ -115,7 +116,7 @@ def checked_sites(x: Any, ndim: int | None = None) -> Sites:
     return sites
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def aligned_features(tensors: Sequence[SparseConvTensor]) -> list[Tensor]:
     """The features of tensors whose rows match."""
     first = tensors[0].indices

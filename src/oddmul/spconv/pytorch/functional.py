@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
+from oddmul.arrays import untraced
 from oddmul.nn.sparse import pool
 from oddmul.sparse import Rulebook
 from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """A tensor with every site of any of them. If one of them has all the sites, it lends its rows and keys."""
     sites = [checked_sites(x) for x in tens]

@@ -1,7 +1,5 @@
 """The base of modules that take sparse tensors, the container that mixes them with plain ones, and small wrappers."""
 
-# mypy: allow-subclassing-any
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

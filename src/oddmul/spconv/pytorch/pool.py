@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
+from oddmul.arrays import untraced
 from oddmul.nn.sparse import pool
 from oddmul.sparse import Rulebook
 from oddmul.spconv.core import ConvAlgo
@@ -32,7 +32,7 @@ class _Pool(SparseLayer):
         stride = kernel_size if stride is None else stride
         super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, record_voxel_count, name)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         rulebook, out = self._route(input)
         out.features = pool(input.features, rulebook, self.how)
@@ -75,10 +75,10 @@ class _GlobalPool(SparseModule):
 
     how: str
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         sites = checked_sites(input)
-        pairs = np.stack([np.arange(len(sites.array)), sites.array[:, 0]], axis=1)
+        pairs = torch.stack([torch.arange(len(sites.array)), input.indices[:, 0].long()], 1)
         return pool(input.features, Rulebook.from_pairs([pairs], len(pairs), sites.batch_size), self.how)
 
 

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from oddmul import cpu
 from oddmul.sparse import Rulebook
 from oddmul.sparse.checks import integers
 from oddmul.sparse.rulebook import CheckedSites
@@ -58,22 +59,22 @@ class Sites:
     def rulebook(self, geometry: Geometry) -> tuple[Rulebook, Sites]:
         """And the sites of its outputs."""
         if geometry not in self._built:
-            self._built[geometry] = self._build(geometry)
+            with cpu.running(tensors=True):
+                self._built[geometry] = self._build(geometry)
         rulebook, outputs = self._built[geometry]
         return rulebook, outputs or self
 
     def _build(self, geometry: Geometry) -> tuple[Rulebook, Sites | None]:
-        sites = torch.from_numpy(self.array)  # so that it is built on torch's threads
         if geometry.kind == "submanifold":
-            return Rulebook.submanifold(sites, geometry.kernel_size, geometry.dilation), None
-        arguments = sites, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation
+            return Rulebook.submanifold(self.array, geometry.kernel_size, geometry.dilation), None
+        arguments = self.array, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation
         if geometry.kind == "strided":
             rulebook = Rulebook.strided(*arguments, shape=self.shape)
         else:
             rulebook = Rulebook.transposed(*arguments, shape=self.shape, output_padding=geometry.output_padding)
         assert rulebook.shape is not None
         narrow = max(self.batch_size, *rulebook.shape) <= 2**31
-        array = rulebook.sites.numpy().astype(np.int32 if narrow else np.int64, copy=False)
+        array = rulebook.sites.astype(np.int32 if narrow else np.int64, copy=False)
         return rulebook, Sites(array, rulebook.shape, self.batch_size)
 
 

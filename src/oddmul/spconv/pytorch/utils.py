@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import require_cpu
+from oddmul.arrays import require_cpu, untraced
 from oddmul.spconv.utils import Voxeliser
 
 
 class PointToVoxel(Voxeliser):
-    """Gives each voxel's first points, its zyx indices, and how many points it keeps, all in new tensors."""
+    """Gives each voxel's first points, its zyx indices, and how many points it keeps."""
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class PointToVoxel(Voxeliser):
     def __call__(self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False) -> tuple[Tensor, ...]:
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
 
+    @untraced
     def generate_voxel_with_id(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, ...]:

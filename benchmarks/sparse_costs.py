@@ -35,10 +35,8 @@ def first_steps(network):
 
 
 def layer_times(rulebook, channels, dtype, groups):
-    x, w = (
-        torch.randn(rulebook.inputs, channels, dtype=dtype),
-        torch.randn(27, channels // groups, channels, dtype=dtype),
-    )
+    x = torch.randn(rulebook.inputs, channels, dtype=dtype)
+    w = torch.randn(27, channels // groups, channels, dtype=dtype)
     y = conv(x.requires_grad_(), w.requires_grad_(), rulebook, groups=groups)
     gradient = torch.randn_like(y)
     runs = (

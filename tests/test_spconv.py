@@ -357,10 +357,8 @@ def test_point_to_voxel():
 @pytest.mark.parametrize("most", [500, 100_000])
 def test_point_to_voxel_against_spconv(most):
     theirs = pytest.importorskip("spconv.pytorch.utils").PointToVoxel
-    points, arguments = (
-        torch.randn(50_000, 4).round(decimals=2),
-        ([0.05, 0.16, 0.1], [0, -1.3, -3, 2.42, 1, 1], 4, most, 3),
-    )
+    points = torch.randn(50_000, 4).round(decimals=2)
+    arguments = ([0.05, 0.16, 0.1], [0, -1.3, -3, 2.42, 1, 1], 4, most, 3)
     found, expected = (make(*arguments).generate_voxel_with_id(points) for make in (PointToVoxel, theirs))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

@@ -69,11 +69,9 @@ def _conv(
     back_groups: Tensor,
     outputs: int,
 ) -> Tensor:
-    x, w, b = (
-        to_numpy(features, "features"),
-        to_numpy(weights, "weights"),
-        None if bias is None else to_numpy(bias, "bias"),
-    )
+    x = to_numpy(features, "features")
+    w = to_numpy(weights, "weights")
+    b = None if bias is None else to_numpy(bias, "bias")
     with cpu.running(tensors=True):
         return result(convolution.multiply(x, w, b, _pairs(rows, groups), outputs), True)
 

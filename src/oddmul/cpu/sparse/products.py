@@ -141,10 +141,8 @@ def _tile(
 
 def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Value, Index, int]]:
     """For each vector of a panel: its channel in `rows`, its place in the panel, and its length."""
-    first, ragged = (
-        panel // layer.across * layer.outputs + panel % layer.across * layer.width,
-        layer.outputs % layer.width,
-    )
+    first = panel // layer.across * layer.outputs + panel % layer.across * layer.width
+    ragged = layer.outputs % layer.width
     for last in branches(panel % layer.across == layer.across - 1) if ragged else [False]:
         for j, count in rows.vectors(ragged if last else layer.width):
             yield first + j, j, count
@@ -187,10 +185,8 @@ def _forward(layer: Layer) -> None:
             (totals + (i * pitch + j)).store((bias + (first * layer.width + j)).load(layer.lanes))
 
     chunk = max(1, _SOURCE_BYTES // (layer.window * dtype.itemsize * height)) * height
-    window, widened = (
-        layer.window_start(first),
-        None if layer.dtype == dtype else scratch(dtype, chunk * layer.window_pitch),
-    )
+    window = layer.window_start(first)
+    widened = None if layer.dtype == dtype else scratch(dtype, chunk * layer.window_pitch)
     sources, owners = (scratch(INDEX, chunk + height) for _ in range(2))  # addresses
 
     def locate(start: Value, size: Value) -> None:

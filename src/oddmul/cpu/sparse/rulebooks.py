@@ -248,9 +248,8 @@ def spread(
         scalings.append(Scaling(up, axis[0], down, tuple(places)))
         moves.append([-((axis[0] - tap) // down) for tap in axis])
         served.append([places[(axis[0] - tap) % down] for tap in axis])
-    low, high = (
-        [s(end) + pick(axis) for s, end, axis in zip(scalings, ends, moves)] for ends, pick in zip(extent, (min, max))
-    )
+    low = [scaled(end) + min(axis) for scaled, end, axis in zip(scalings, extent[0], moves)]
+    high = [scaled(end) + max(axis) for scaled, end, axis in zip(scalings, extent[1], moves)]
     fields, classes, steps = Fields(low, high), [len(s.remainders) for s in scalings], _steps(moves)
     keys, kinds = fields.encode(sites, scalings)
     arrays = [

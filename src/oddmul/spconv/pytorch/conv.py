@@ -47,16 +47,12 @@ class SparseConvolution(SparseLayer):
     ) -> None:
         recording = record_voxel_count and not inverse
         super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, recording, name)
-        self.in_channels, self.out_channels = (
-            whole(in_channels, "in_channels", 1),
-            whole(out_channels, "out_channels", 1),
-        )
-        self.groups, self.transposed, self.inverse, self.fp32_accum = (
-            whole(groups, "groups", 1),
-            transposed,
-            inverse,
-            fp32_accum,
-        )
+        self.in_channels = whole(in_channels, "in_channels", 1)
+        self.out_channels = whole(out_channels, "out_channels", 1)
+        self.groups = whole(groups, "groups", 1)
+        self.transposed = transposed
+        self.inverse = inverse
+        self.fp32_accum = fp32_accum
         self.output_padding = list(per_axis(output_padding, "output_padding", ndim, 0))
         if in_channels % groups or out_channels % groups:
             raise ValueError(

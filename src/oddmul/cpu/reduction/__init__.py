@@ -1,1 +1,1 @@
-"""Reductions: `plan` cuts the work, `fold` is the one loop that does it, and `lanes` moves its vectors."""
+"""Reductions. `axes` arranges one, `plan` cuts it up and writes a `recipe`, and `fold` runs that with `lanes`."""

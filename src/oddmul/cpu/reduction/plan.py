@@ -76,6 +76,7 @@ class _Planner(Arrangement):
         super().__init__(target, problem)
         self.target, self.problem, self.n = target, problem, len(problem.inputs)
         self.long_columns = self.columns.size * self.vector.step_rows
+        # The kept axes whose elements lie between one row and the next.
         self.between = [axis for axis in (self.columns, self.members) if self.reach(axis) < self.reach(self.rows)]
         self.last_position = problem.origin[self.n] + sum((size - 1) * max(x[self.n], 0) for size, x in problem.reduced)
         self._cut_sweeps()
@@ -83,6 +84,7 @@ class _Planner(Arrangement):
         self._cut_chunks()
 
     def _cut_sweeps(self) -> None:
+        """Choose the order of reading: streams of rows if those are long, else streams of members, else one stream."""
         rows, step = self.rows, self.vector.step_rows
         step_bytes = self.itemsize * step * math.prod(axis.size for axis in self.between)
         steps = rows.size // (LEAF * step)
@@ -112,32 +114,33 @@ class _Planner(Arrangement):
         self.sweeps = math.prod(size for size, _ in self.sweep_axes)
 
     def _cut_panels(self) -> None:
+        """Take as many slots together as the stack has room for."""
         vector, monoid = self.vector, self.problem.monoid
         slots = _PANEL_BYTES // (vector.lanes * self.itemsize * self.sweep_steps)
         if self.sweeps > 1:
             levels = ceiling(self.sweeps, 1 << self.run_shift).bit_length()
             slots = min(slots, vector.stack_bytes(monoid) // (levels * vector.slot_bytes(monoid)))
-        # Long rows are read to their end before their neighbours, unless those lie between them in memory.
+        # Long rows are read to their end before their neighbours, unless those lie between them.
         across, down = (self.blocks == 1 or axis in self.between for axis in (self.columns, self.members))
-        self.panel_columns = _even(self.long_columns, slots * vector.width * (across or vector.stacked), vector.width)
+        self.panel_columns = _even(self.long_columns, slots * vector.width if across else 1, vector.width)
         groups = slots // (self.panel_columns // vector.width)
         self.stream_members = (ceiling(self.members.size, LEAF * vector.group) | 1) * vector.group
         members = self.members.size
         if self.dealt:
-            members, groups = LEAF * self.stream_members, groups if down else min(groups, LEAF)
-        else:
-            groups *= down
+            members = LEAF * self.stream_members
+        if not down:
+            groups = min(groups, LEAF if self.dealt else 1)
         self.panel_members = _even(members, groups * vector.group, vector.group)
         self.panels = ceiling(members, self.panel_members), ceiling(self.long_columns, self.panel_columns)
 
     def _cut_chunks(self) -> None:
+        """If panels are few or huge, cut the rows too, as far as the workspace allows."""
         units = math.prod(self.panels) * math.prod(axis.size for axis in self.kept)
         size = self.results * self.length * self.itemsize // units
         wanted = max(min(size // _CHUNK_BYTES[0], _UNITS // units), size // _CHUNK_BYTES[1])
         self.spilled = 1 if self.vector.folded else self.vector.step_rows  # states that a chunk leaves for a result
-        self.chunk_sweeps = ceiling(
-            self.sweeps, max(1, min(wanted, self.length // (self.worth_a_state * self.spilled)))
-        )
+        allowed = self.length // (self.worth_a_state * self.spilled)
+        self.chunk_sweeps = ceiling(self.sweeps, max(1, min(wanted, allowed)))
         self.chunks = ceiling(self.sweeps, self.chunk_sweeps)
         self.units = units * self.chunks
 
@@ -157,15 +160,15 @@ class _Planner(Arrangement):
             [Axis(self.chunks, chunk + rest), Axis(self.spilled, spill + rest)],
             (0,) * (len(state) + 1) + tuple(self.origin[n + 1 :]),
         )
-        self.problem, self.origin = (
-            problem._replace(monoid=problem.monoid.to_states(), outputs=state),
-            self.origin[: n + 1],
-        )
+        self.problem = problem._replace(monoid=problem.monoid.to_states(), outputs=state)
+        self.origin = self.origin[: n + 1]
         self.columns, self.members, *self.kept = (Axis(x.size, x.strides[: n + 1] + s) for x, s in zip(kept, steps))
         return plan(self.target, second), (0,) * (n + 1) + chunk
 
     def _prefetching(self) -> tuple[tuple[int, ...], int]:
-        """The inputs of which a sweep reads one run of memory (or one a stream), and how far ahead to fetch them."""
+        """The inputs of which a sweep reads one run of memory, and how far ahead to fetch them."""
+        if self.streamed or self.dealt:  # the processor follows streams better by itself
+            return (), 0
         vector, columns = self.vector, ceiling(self.panel_columns, self.vector.step_rows)
         extents = (self.members, self.panel_members), (self.columns, columns), (self.rows, self.sweep_rows)
         members, columns, rows = sizes = [min(size, axis.size) for axis, size in extents]
@@ -175,8 +178,6 @@ class _Planner(Arrangement):
             if sum((size - 1) * axis.strides[i] for size, (axis, _) in zip(sizes, extents))
             == (math.prod(sizes) - 1) * dtype.itemsize
         )
-        if self.streamed or self.dealt:
-            return (), 0
         # Elements that a few slots read between them, out of order.
         tangled = (members if self.members in self.between else vector.group) * rows
         tangled *= columns if self.columns in self.between else 0 if vector.folded else vector.width

@@ -15,6 +15,9 @@ from holding import ORDERS, guarded, held, same
 
 import oddmul as om
 from oddmul import reduce
+from oddmul.cpu import compile
+from oddmul.cpu.reduction.fold import fold
+from oddmul.cpu.target import FAMILIES
 
 DEFINITIONS = {
     **{name: getattr(np, name, None) for name in reduce.__all__ if name.islower()},
@@ -75,6 +78,13 @@ def test_each_type(dtype, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_arrangement_on_each_family(family, shape, rng):
     check("argmin", values(rng, SHAPES[shape], "f4").round(), 1)
+
+
+def test_kernels_compile_for_each_familys_processor(family):
+    real, (call, _) = FAMILIES[family.name], reduce.var._prepared([np.ones((3, 2077), np.float32)], 1, False, ())
+    machine = compile.machine(real)
+    assembly = machine.emit_assembly(compile.optimised(compile.write(real, fold, call._plan.recipe)[0], machine))
+    assert {64: "zmm", 32: "ymm", 16: ".2d" if family.name == "neon" else "xmm"}[real.vector_bytes] in assembly
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -50,6 +50,7 @@ class Geometry(NamedTuple):
     rate: float  # terms a second on one thread, roughly
     cost: float = 0  # the work on each result, in terms
     multiple: tuple[int, int] = 1, 1  # blocks start on whole tiles, and at multiples of these rows and columns
+    wide: int = 1 << 62  # blocks wider than this are cut in their columns first
 
 
 class Span(NamedTuple):
@@ -162,7 +163,8 @@ def _plan(target: Target, cores: int, kind: type[Scheme], recipe: Any, m: int, n
         even = count >= 6 * sharing or (count % sharing == 0 and (count > sharing or seconds < 2e-3 or sharing == 1))
         if (even and seconds / count <= 2 * threads.TASK_SECONDS) or (height, width) == units:
             break
-        if width == units[1] or (height > units[0] and height / geometry.rows >= width / geometry.columns):
+        taller = width <= geometry.wide and height / geometry.rows >= width / geometry.columns
+        if width == units[1] or (height > units[0] and taller):
             down += 1 + down // 8
         else:
             across += 1 + across // 8

@@ -69,7 +69,8 @@ def _geometry(target: Target, operation: str) -> Geometry:
     size, quick = target.vector_bytes, _is_affine(target, operation)
     depth, bits_a_byte, rate = (2048, 8, size * 600e9) if quick else (512, 4, size * 150e9)
     columns = nest.PACKED_BYTES // 2 // (depth // bits_a_byte)
-    return Geometry(32, target.tile()[1] * size, 8 * size, 4096, columns, depth, rate, 300, (8 * size, 64))
+    # Threads take different rows of the result while there are many: parts of one short row share cache lines.
+    return Geometry(32, target.tile()[1] * size, 8 * size, 4096, columns, depth, rate, 300, (8 * size, 64), 768)
 
 
 class _Tables(nest.Scheme):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddmul.demo import products
+from oddmul.demo import jobs, products
 
-_PROBLEMS = [*products.PROBLEMS]
+_PROBLEMS = [*products.PROBLEMS, *jobs.PROBLEMS]
 
 
 class Outcome(NamedTuple):

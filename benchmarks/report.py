@@ -1,7 +1,10 @@
-"""Write results into the docs: a table for each family, and one chart of the jobs that have a target."""
+"""Write results into the docs: a table for each family, and one chart of all their jobs."""
 
 import re
+import statistics
 from pathlib import Path
+
+import numpy as np
 
 import oddmul as om
 from oddmul.cpu import target
@@ -9,6 +12,19 @@ from oddmul.cpu import target
 DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "speed.svg"
 HEADER = "| Job | oddmul | Fastest peer | Its time | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
+TITLES = {
+    "binary": "Hamming, ±1 and Tanimoto",
+    "gf2": "GF(2) products",
+    "boolean": "Boolean products",
+    "semiring": "Semirings",
+    "search": "Search",
+    "elimination": "GF(2) elimination",
+    "closures": "Closures",
+    "layers": "Binary layers",
+    "packing": "Packing",
+    "reduce": "Reductions",
+    "sparse": "Sparse convolution",
+}
 
 
 def pages():
@@ -29,30 +45,53 @@ def row(result):
     return f"| {' | '.join(cells)} |"
 
 
+def _replace(page, marker, text):
+    start, end = f"<!-- {marker} -->", f"<!-- /{marker} -->"
+    before, rest = page.read_text("utf-8").split(start)
+    page.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}", "utf-8")
+
+
 def publish(family, table):
     """Replace what stands between the family's two markers."""
     kernels, threads = target.current().name, om.get_num_threads()
     machine = f"Measured on {target.processor()} with the `{kernels}` kernels, on {threads} threads."
-    start, end = f"<!-- {family} -->", f"<!-- /{family} -->"
-    page = pages()[family]
-    before, rest = page.read_text("utf-8").split(start)
-    page.write_text(f"{before}{start}\n{table}\n\n{machine}\n{end}{rest.split(end)[1]}", "utf-8")
+    _replace(pages()[family], family, f"{table}\n\n{machine}")
+
+
+def ratios():
+    """Every published ratio of each family in the chart."""
+    found = {}
+    for family, page in pages().items():
+        table = page.read_text("utf-8").split(f"<!-- {family} -->")[1].split(f"<!-- /{family} -->")[0]
+        cells = re.findall(r"\| ([\d.]+)x \|[^|\n]*\|$|\*\*([\d.]+)x\*\*", table, re.M)
+        if family in TITLES and cells:
+            found[TITLES[family]] = np.array([float("".join(cell)) for cell in cells])
+    return found
 
 
 def draw():
+    """Also writes the table that sums up each family."""
     import matplotlib.pyplot as plt
 
-    text = "".join(page.read_text("utf-8") for page in dict.fromkeys(pages().values()))
-    rows = re.findall(r"^\| (.+?) \| .+? \| (.+?) \| .+? \| ([\d.]+)x \| ([\d.]+)x \|$", text, re.M)
-    labels, ratios = [f"{job}  ({peer})" for job, peer, *_ in rows], [float(row[2]) for row in rows]
-    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "oddmul", "font.size": 9}):
-        figure, axes = plt.subplots(figsize=(9, 0.8 + 0.22 * len(rows)), layout="constrained")
-        colours = ["#2a7ab0" if ratio >= 1 else "#c0504d" for ratio in ratios]
-        bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        axes.bar_label(bars, [f"{ratio:g}x" for ratio in ratios], padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", xlim=(0.7 * min(1, *ratios), 1.8 * max(ratios)), ylim=(len(rows) - 0.4, -0.6))
-        axes.set_xlabel("the fastest peer's time over oddmul's")
+    families = ratios()
+    means = [statistics.geometric_mean(cells) for cells in families.values()]
+    lines = [
+        f"| {title} | {len(cells)} | {mean:.1f}x | {cells.min():g}x | {(cells < 1).sum()} |"
+        for (title, cells), mean in zip(families.items(), means)
+    ]
+    header = "| Family | Jobs | Geometric mean | Worst | Losses |\n|---|--:|--:|--:|--:|"
+    _replace(DOCS / "speed.md", "all families", "\n".join([header, *lines]))
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "oddmul", "font.size": 10}):
+        figure, axes = plt.subplots(figsize=(9, 0.9 + 0.4 * len(families)), layout="constrained")
+        for y, (cells, mean) in enumerate(zip(families.values(), means)):
+            axes.scatter(
+                cells, np.full(len(cells), y), 22, np.where(cells >= 1, "#2a7ab0", "#c0504d"), alpha=0.55, lw=0
+            )
+            axes.vlines(mean, y - 0.22, y + 0.22, color="black")
+            axes.annotate(f"{mean:.1f}x", (mean, y - 0.25), ha="center", size=8)
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.set(xscale="log", ylim=(len(families) - 0.5, -0.7), yticks=range(len(families)), yticklabels=families)
+        axes.set_xlabel("The fastest peer's time over oddmul's: a dot for each job, and a bar at their geometric mean")
         axes.xaxis.set_major_formatter("{x:g}x")
         axes.xaxis.set_minor_formatter("")
         axes.spines[["top", "right"]].set_visible(False)

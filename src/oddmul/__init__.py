@@ -1,6 +1,6 @@
 """The matrix products that BLAS leaves out: ±1, Boolean, GF(2) and any semiring."""
 
-from oddmul import binary, boolean, gf2, semiring
+from oddmul import binary, boolean, gf2, reduce, semiring, sparse, tiling
 from oddmul.bits import BitMatrix, hstack, vstack
 from oddmul.cpu.threads import get_num_threads, set_num_threads
 
@@ -12,7 +12,10 @@ __all__ = [
     "get_num_threads",
     "gf2",
     "hstack",
+    "reduce",
     "semiring",
     "set_num_threads",
+    "sparse",
+    "tiling",
     "vstack",
 ]

@@ -117,8 +117,8 @@ class _Panel:
             self.at(i).store(
                 self.at(i).load(size) ^ (low + (own & 15) * size).load(size) ^ (high + (own >> 4) * size).load(size)
             )
-        for i in range(8):  # each pivot row has just cleared itself
-            self.at(owners[i]).store(((low if i < 4 else high) + (size << i % 4)).load(size))
+        for row in range(8):  # each pivot row has just cleared itself
+            self.at(owners[row]).store(((low if row < 4 else high) + (size << row % 4)).load(size))
 
 
 def reduce_panel(width: int, tracked: bool) -> Value:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddmul.demo import jobs, products
+from oddmul.demo import jobs, point_clouds, products, reductions
 
-_PROBLEMS = [*products.PROBLEMS, *jobs.PROBLEMS]
+_PROBLEMS = [*products.PROBLEMS, *jobs.PROBLEMS, *reductions.PROBLEMS, *point_clouds.PROBLEMS]
 
 
 class Outcome(NamedTuple):

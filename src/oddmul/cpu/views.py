@@ -166,6 +166,22 @@ def _widen_half(bits: Value) -> Value:
     return (where(size < 0x400, tiny, normal) | ((wide & 0x8000) << 16)).view("float32")
 
 
+def to_half(x: Value, dtype: np.dtype) -> Value:
+    """The bits of float32 values as float16 or bfloat16, in integer arithmetic, which every target has."""
+    bits = x.view("uint32")
+    if dtype == BFLOAT16:
+        return where(x != x, 0x7FC0, _rounded_off(bits, 16)).astype("uint16")
+    size = (bits & 0x7FFFFFFF).view("float32")
+    normal = least(_rounded_off(size.view("uint32") - (112 << 23), 13), 0x7C00)
+    tiny = (size + 0.5).view("uint32") & 0x7FF  # beside 0.5, float32's last place is float16's smallest number
+    return (where(x != x, 0x7E00, where(size < 2.0**-14, tiny, normal)) | ((bits >> 16) & 0x8000)).astype("uint16")
+
+
+def _rounded_off(bits: Value, count: int) -> Value:
+    """Without the last `count` bits, to the nearest, and to even at a tie."""
+    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
+
+
 class Bits:
     """The lines of a `Packed`, which load and store as bytes with the lowest bit first. Positions count bits."""
 

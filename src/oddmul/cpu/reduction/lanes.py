@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oddmul.arrays import BFLOAT16
-from oddmul.cpu.elementary import magnitude
 from oddmul.cpu.reduction.recipe import Access, Spacing, Vector
-from oddmul.cpu.staging import BOOL, BYTE, Index, Pointer, Value, constant, least, where
+from oddmul.cpu.staging import BOOL, BYTE, Index, Pointer, Value, constant, where
 from oddmul.cpu.vector import SEGMENT, concatenate, load_transposed
-from oddmul.cpu.views import Layout, Matrix
+from oddmul.cpu.views import Layout, Matrix, to_half
 
 
 class Strides(NamedTuple):
@@ -59,8 +58,7 @@ class Lanes:
     def store(self, start: Pointer, member: Value, column: Value, vector: Value) -> None:
         """Convert `vector` to the array's type, and store it."""
         if self.dtype == BFLOAT16 or self.dtype == np.float16:
-            narrowed = _to_bfloat16 if self.dtype == BFLOAT16 else _to_float16
-            stored = narrowed(vector.astype("float32")).astype(self._stored)
+            stored = to_half(vector.astype("float32"), self.dtype)
         else:
             stored = vector.astype(self.dtype).astype(self._stored)
         columns = self.width - self.spare
@@ -87,19 +85,3 @@ def _turned(places: list[Pointer], count: int) -> list[Value]:
     while len(vectors) < count:
         vectors = [x.shuffle(range(first, len(x), 2)) for first in (0, 1) for x in vectors]
     return vectors
-
-
-def _rounded_off(bits: Value, count: int) -> Value:
-    """Without the last `count` bits, to the nearest, and to even at a tie."""
-    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
-
-
-def _to_bfloat16(x: Value) -> Value:
-    return where(x != x, 0x7FC0, _rounded_off(x.view("uint32"), 16))
-
-
-def _to_float16(x: Value) -> Value:
-    size = magnitude(x)
-    normal = least(_rounded_off(size.view("uint32") - (112 << 23), 13), 0x7C00)
-    tiny = (size + 0.5).view("uint32") & 0x7FF  # beside 0.5, float32's last place is float16's smallest number
-    return where(x != x, 0x7E00, where(size < 2.0**-14, tiny, normal)) | ((x.view("uint32") >> 16) & 0x8000)

@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from oddmul.arrays import BFLOAT16
-from oddmul.cpu.staging import BYTE, INDEX, LINE, Index, Pointer, Value, index, loop, target, where
-from oddmul.cpu.views import Arguments, Layout, Matrix
+from oddmul.cpu.staging import BYTE, INDEX, LINE, Index, Pointer, Value, index, loop, target
+from oddmul.cpu.views import Arguments, Layout, Matrix, to_half
 
 Pairs: TypeAlias = tuple[np.ndarray, np.ndarray]  # `rows` and `groups`, as `sparse.pairs.Pairs` describes them
 
@@ -89,21 +88,5 @@ class Rows:
 
     def store(self, row: Index, channel: Index, vector: Value, count: int) -> None:
         if self.dtype.itemsize == 2:
-            vector = (_to_bfloat16 if self.dtype == BFLOAT16 else _to_float16)(vector).astype("uint16")
+            vector = to_half(vector, self.dtype)
         self.at(row, channel).store(vector.shuffle(range(count)))
-
-
-def _to_bfloat16(x: Value) -> Value:
-    """Round to nearest, and ties to even."""
-    bits = x.view("uint32")
-    return where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-
-
-def _to_float16(x: Value) -> Value:
-    """Likewise, in integer arithmetic, since not every target can convert float16."""
-    bits = x.view("int32")
-    size = bits & 0x7FFFFFFF
-    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
-    tiny = (size.view("float32") + 0.5).view("int32") - (126 << 23)  # at 0.5, float32's step is float16's smallest
-    huge = where(x == x, bits.filled(0x7C00), 0x7E00)
-    return where(size >= 143 << 23, huge, where(size < 113 << 23, tiny, normal)) | ((bits >> 16) & 0x8000)

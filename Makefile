@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: .venv/base
 	$(BIN)/oddmul demo
@@ -18,6 +18,14 @@ lint: .venv/dev
 # `make bench FAMILIES="gf2 boolean"` runs and rewrites only those.
 bench: .venv/dev .venv/bench
 	$(BIN)/python -m benchmarks --publish $(FAMILIES)
+
+# These two need a GPU, and a build of torch for it.
+test-gpu: .venv/dev
+	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/gpu -m ""
+
+bench-gpu: .venv/dev
+	$(BIN)/pip install -q spconv-triton
+	$(BIN)/python -m benchmarks --publish gpu_bits gpu_semiring gpu_reduce gpu_sparse
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

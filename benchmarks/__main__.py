@@ -19,14 +19,16 @@ def lines(module, match):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; all by default")
+    parser.add_argument(
+        "families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; by default, all for the CPU"
+    )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
     choice.add_argument("--match", default="", help="run only the jobs whose name holds this text")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"no family is called {', '.join(unknown)}")
-    for family in options.families or FAMILIES:
+    for family in options.families or [name for name in FAMILIES if not name.startswith("gpu_")]:
         table = []
         for line in lines(importlib.import_module(f"benchmarks.{family}"), options.match):
             print(line, flush=True)

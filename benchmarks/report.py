@@ -55,6 +55,10 @@ def publish(family, table):
     """Replace what stands between the family's two markers."""
     kernels, threads = target.current().name, om.get_num_threads()
     machine = f"Measured on {target.processor()} with the `{kernels}` kernels, on {threads} threads."
+    if family.startswith("gpu_"):
+        import torch
+
+        machine = f"Measured on {torch.cuda.get_device_name()} with torch {torch.__version__}."
     _replace(pages()[family], family, f"{table}\n\n{machine}")
 
 

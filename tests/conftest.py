@@ -11,6 +11,8 @@ from oddmul.cpu import threads
 
 def pytest_configure(config):
     os.environ.setdefault("ODDMUL_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "kernels")))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "triton")))
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def families():

@@ -87,24 +87,24 @@ def accumulating(a, b):
     return a * a
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda a, b: np.where((a > b) & ~(b == 1), a, 2.5),
-        lambda a, b: np.where(a, 1, 0) + b,
-        lambda a, b: np.clip(a, -1, b) + np.clip(b, None, 3) + a.clip(min=0),
-        lambda a, b: (a - b) ** 2 + b**5,
-        lambda a, b: abs(a) ** 0.5 + (b * 0 + 2.0) ** -2 + a**2.0,
-        lambda a, b: a * np.float64(2) + np.int8(3),
-        lambda a, b: (a < b) + (a == b),
-        lambda a, b: (a < b) * 3 - True,
-        lambda a, b: (a / 2).astype(np.int64),
-        lambda a, b: a,
-        lambda a, b: (a.view(np.uint32) >> 1).view(np.int32),
-        lambda a, b: (a.astype(np.int64) < abs(b).astype(np.uint64)) ^ (abs(a).astype(np.uint64) == b.astype(np.int64)),
-        accumulating,
-    ],
-)
+EXPRESSIONS = [
+    lambda a, b: np.where((a > b) & ~(b == 1), a, 2.5),
+    lambda a, b: np.where(a, 1, 0) + b,
+    lambda a, b: np.clip(a, -1, b) + np.clip(b, None, 3) + a.clip(min=0),
+    lambda a, b: (a - b) ** 2 + b**5,
+    lambda a, b: abs(a) ** 0.5 + (b * 0 + 2.0) ** -2 + a**2.0,
+    lambda a, b: a * np.float64(2) + np.int8(3),
+    lambda a, b: (a < b) + (a == b),
+    lambda a, b: (a < b) * 3 - True,
+    lambda a, b: (a / 2).astype(np.int64),
+    lambda a, b: a,
+    lambda a, b: (a.view(np.uint32) >> 1).view(np.int32),
+    lambda a, b: (a.astype(np.int64) < abs(b).astype(np.uint64)) ^ (abs(a).astype(np.uint64) == b.astype(np.int64)),
+    accumulating,
+]
+
+
+@pytest.mark.parametrize("function", EXPRESSIONS)
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_expressions(function, dtype, rng):
     x, y = rng.integers(-5, 6, (2, 64)).astype(dtype)

@@ -12,6 +12,11 @@ from oddmul import spill
 P = ParamSpec("P")
 R = TypeVar("R")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
+GPU = "cuda"  # torch's name for AMD's too
+_DTYPES = {
+    f"torch.{np.dtype(code).name}": np.dtype(code)
+    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+} | {"torch.bfloat16": BFLOAT16}
 
 
 def is_tensor(x: object) -> bool:
@@ -27,9 +32,37 @@ def wants_gradients(x: Any) -> bool:
     return is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
+def on_gpu(x: Any) -> bool:
+    return is_tensor(x) and x.device.type == GPU
+
+
+def gpu_of(**operands: Any) -> Any:
+    """The GPU that holds all of these but those that are None, or None if it holds none of them."""
+    if "torch" not in sys.modules or not any(map(on_gpu, operands.values())):
+        return None
+    places = {name: x.device if on_gpu(x) else None for name, x in operands.items() if x is not None}
+    if len(set(places.values())) > 1:
+        found = " and ".join(f"{name} is on {device or 'the host'}" for name, device in places.items())
+        raise ValueError(f"{found}; bring them together with .to(device), or torch.as_tensor(x, device=device)")
+    return next(iter(places.values()))
+
+
 def require_cpu(device: Any, name: str) -> None:
-    if device.type != "cpu":
-        raise ValueError(f'{name} is on {device}, and oddmul runs on the CPU only; move it with .to("cpu")')
+    if device.type != "cpu" or device.type == GPU:
+        raise ValueError(f'{name} is on {device}, for which this has no kernel; move it with .to("cpu")')
+
+
+def dtype_of(tensor: Any, name: str) -> np.dtype:
+    """What `to_numpy` would give as the dtype, after the same checks but for the device."""
+    if tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a scipy.sparse array where bits are wanted")
+    if (dtype := _DTYPES.get(str(tensor.dtype))) is None:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; pass booleans, integers or floats of up to 64 bits")
+    return dtype
+
+
+def torch_dtype(dtype: np.dtype) -> Any:
+    return getattr(sys.modules["torch"], "bfloat16" if dtype == BFLOAT16 else dtype.name)
 
 
 def to_numpy(x: Any, name: str) -> np.ndarray:
@@ -44,9 +77,7 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
 def _from_tensor(x: Any, name: str) -> np.ndarray:
     torch = sys.modules["torch"]
     require_cpu(x.device, name)
-    if x.layout != torch.strided:
-        raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a scipy.sparse array where bits are wanted")
-    if x.dtype == torch.bfloat16:
+    if dtype_of(x, name) is BFLOAT16:
         return x.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
     return x.numpy(force=True)
 
@@ -118,25 +149,37 @@ def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
-def require_writable(array: np.ndarray, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    """Check the memory of an `out` whose shape is `shape`."""
+def require_shape(shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
     if shape != wanted:
         raise ValueError(f"out has shape {shape}; the result needs {wanted}")
+
+
+def require_plain_out(tensor: Any) -> None:
+    if tensor.requires_grad or tensor.is_neg():
+        raise ValueError("out is a tensor that requires gradients or is a lazy view; pass a plain one")
+
+
+def require_writable(array: np.ndarray, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Check the memory of an `out` whose shape is `shape`."""
+    require_shape(shape, wanted)
     if not array.flags.writeable:
         raise ValueError("out is read-only; pass one that can be written to")
     if not array.flags.forc:
-        reach = array.itemsize
-        for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
-            if stride < reach:
-                raise ValueError("out overlaps itself, as a broadcast view does; pass one with memory of its own")
-            reach += stride * (size - 1)
+        require_distinct(array.shape, array.strides, array.itemsize)
+
+
+def require_distinct(shape: tuple[int, ...], strides: tuple[int, ...], reach: int) -> None:
+    """Check that no two elements of an `out` share memory. One element spans `reach`, in the units of `strides`."""
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape) if size > 1):
+        if stride < reach and 0 not in shape:
+            raise ValueError("out overlaps itself, as a broadcast view does; pass one with memory of its own")
+        reach += stride * (size - 1)
 
 
 def numeric_out(out: Any, shape: tuple[int, ...]) -> np.ndarray:
     """The array behind a user's `out`."""
     if is_tensor(out):
-        if out.requires_grad or out.is_neg():
-            raise ValueError("out is a tensor that requires gradients or is a lazy view; pass a plain one")
+        require_plain_out(out)
     elif not isinstance(out, np.ndarray):
         raise TypeError(f"out is a {type(out).__name__}; pass a NumPy array or a tensor")
     array = to_numpy(out, "out")

@@ -11,18 +11,18 @@ from oddmul.demo.problem import Problem
 def _search(rng: Generator) -> Problem:
     database = rng.integers(0, 2**64, (200_000, 4), np.uint64)
     queries = database[:50] ^ (database[50:100] & database[100:150])  # a quarter of the bits are changed
-    operands = [om.BitMatrix.from_packed(words, bitorder="little") for words in (queries, database)]
+    x, y = (om.BitMatrix.from_packed(words, bitorder="little") for words in (queries, database))
     return Problem(
         "binary.nearest",
         "Search 200,000 hashes",
-        lambda: om.binary.nearest(*operands, 1)[1][:, 0],
+        lambda: om.binary.nearest(x, y, 1)[1][:, 0],
         lambda: np.array([np.bitwise_count(database ^ query).sum(1).argmin() for query in queries]),
         lambda rows: f"{(rows == np.arange(50)).sum()} of 50 found",
     )
 
 
 def _template(rng: Generator) -> Problem:
-    image = rng.choice(np.float32([-1, 1]), (128, 64, 64))
+    image = rng.choice(np.array([-1, 1], np.float32), (128, 64, 64))
     corners = rng.integers(0, 60, (128, 2))
     patches = np.stack([image[:, i : i + 5, j : j + 5] for i, j in corners])
     return Problem(

@@ -1,0 +1,49 @@
+"""Tensors on a GPU, on their way in and out: the twin of the second half of `arrays`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from oddmul import arrays
+
+
+def plain(x: torch.Tensor) -> torch.Tensor:
+    """The same values, as a kernel will find them in memory."""
+    return x.detach().resolve_neg()
+
+
+def checked_out(out: torch.Tensor, shape: tuple[int, ...]) -> np.dtype:
+    """Check a user's `out`, which `arrays.gpu_of` has seen, and give its dtype."""
+    dtype = arrays.dtype_of(out, "out")
+    arrays.require_plain_out(out)
+    arrays.require_shape(tuple(out.shape), shape)
+    arrays.require_distinct(out.shape, out.stride(), 1)
+    return dtype
+
+
+def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Whether their spans of memory meet."""
+    (a, b), (c, d) = _span(x), _span(y)
+    return a < d and c < b
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.data_ptr(), x.data_ptr() + length * x.itemsize
+
+
+def result_buffer(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: torch.Tensor) -> torch.Tensor:
+    """Where a kernel may write: `out`, unless there is none or it overlaps an input."""
+    if out is None or any(overlap(out, x) for x in inputs):
+        return torch.empty(shape, dtype=arrays.torch_dtype(dtype), device=inputs[0].device)
+    return out
+
+
+def deliver(result: torch.Tensor, out: Any) -> torch.Tensor:
+    if out is None:
+        return result
+    if result is not out:
+        out.copy_(result)
+    torch.autograd.graph.increment_version(out)  # autograd must notice if it had saved the old contents
+    return out

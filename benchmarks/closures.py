@@ -78,3 +78,4 @@ def races():
     yield shortest_paths(333)
     yield shortest_paths(30)
     yield shortest_paths(2000, density=0.002)
+    yield shortest_paths(2000, predecessors=True, density=0.002)

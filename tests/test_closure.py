@@ -6,7 +6,7 @@ from holding import counts, packed, same
 from scipy.sparse.csgraph import floyd_warshall
 
 import oddmul as om
-from oddmul.cpu import reachability
+from oddmul.cpu import reachability, relaxation
 from oddmul.semiring import LOG, MAX_MIN, MAX_PLUS, MAX_TIMES, MIN_MAX, MIN_PLUS, Semiring, closure
 
 
@@ -86,10 +86,16 @@ WEIGHTS = {
 }
 
 
+@pytest.fixture(params=["dense", "sparse", "gives up"])
+def method(request, monkeypatch):
+    monkeypatch.setattr(relaxation, "_VISITS", np.inf if request.param == "dense" else 1e-9)
+    monkeypatch.setattr(relaxation, "_DEARER", 0.02 if request.param == "sparse" else 20)
+
+
 @pytest.mark.parametrize("name", WEIGHTS)
-def test_best_paths_with_ties_and_free_cycles(name, rng):
+def test_best_paths_with_ties_and_free_cycles(name, method, rng):
     over, weights = WEIGHTS[name]
-    for n in 1, 9, 150:
+    for n in 1, 9, 90:
         for present in graphs(rng, n):
             edges = np.where(present, rng.choice(weights, (n, n)), over.zero).astype(float)
             paths, trees = closure(edges, over, over.zero, return_predecessors=True)
@@ -98,7 +104,7 @@ def test_best_paths_with_ties_and_free_cycles(name, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_rounded_sums_and_negative_edges(dtype, rng):
+def test_rounded_sums_and_negative_edges(dtype, method, rng):
     for present in graphs(rng, 140):
         heights, free = rng.random(140), rng.random((140, 140)) < 0.3
         for weights in (
@@ -113,7 +119,20 @@ def test_rounded_sums_and_negative_edges(dtype, rng):
             check_paths(edges, MIN_PLUS, paths, trees, tolerance)
 
 
-def test_agrees_with_scipy(family, rng):
+def test_predecessors_where_values_underflow_or_cancel(method, rng):
+    for weights in np.full(89, 0.3), np.tile([0.1, 0.9, 0.7], 50):
+        paths, trees = closure(np.diag(weights.astype("f4"), 1), MAX_TIMES, return_predecessors=True)
+        starts, ends = np.indices(trees.shape)
+        assert ((trees == ends - 1) & (ends > starts) | (trees == -9999) & ((paths == 0) | (ends == starts))).all()
+        assert (trees[0, 1:80] >= 0).all()
+    for weights in np.float32([0.1, 0.2, 0.3, -0.6, 0.1, 1e6]), rng.random(500), rng.standard_normal(200, "f4"):
+        edges = np.diag(weights, 1)
+        edges[0, 2:] = weights.cumsum()[1:] + 0.5  # detours, each a little too long
+        starts, ends = np.indices(edges.shape)
+        same(closure(edges, MIN_PLUS, 0, True)[1], np.where(ends > starts, ends - 1, -9999))
+
+
+def test_agrees_with_scipy(family, method, rng):
     graph = scipy.sparse.random_array((200, 200), density=0.02, random_state=rng, format="csr")
     expected, predecessors = floyd_warshall(graph, return_predecessors=True)
     for paths, trees in closure(graph, MIN_PLUS, return_predecessors=True), closure(graph.toarray(), MIN_PLUS, 0, True):
@@ -130,6 +149,8 @@ def test_ways_to_give_a_chain():
     same(closure(chain.astype(np.uint8), MIN_PLUS, no_edge=0), expected)
     same(closure(np.where(chain, chain, np.nan), MIN_PLUS, no_edge=np.nan), expected)
     same(closure(torch.tensor(np.where(chain, chain, np.inf)), MIN_PLUS).numpy(), expected)
+    for dtype in torch.bfloat16, torch.float16:
+        same(closure(torch.tensor(np.where(chain, chain, 0.1), dtype=dtype), MIN_PLUS, 0.1).numpy(), expected)
     paths, trees = closure(np.where(chain, chain, -1).astype(np.int32), MIN_PLUS, -1, True)
     same(paths, np.minimum(expected, 2**31 - 1))
     same(trees, [[-9999, 0, 1], [-9999, -9999, 1], [-9999] * 3])
@@ -139,7 +160,7 @@ def test_ways_to_give_a_chain():
 
 
 @pytest.mark.parametrize("n", [5, 200])
-def test_a_negative_cycle_is_named_by_a_node_on_it(n, rng):
+def test_a_negative_cycle_is_named_by_a_node_on_it(n, method, rng):
     for length in 1, 2, 4:
         edges, cycle = np.full((n, n), 1e-3), rng.choice(np.arange(1, n), length, replace=False)
         edges[cycle], edges[:, cycle] = 50, 50

@@ -184,6 +184,8 @@ def test_mixed_dtypes(first, second, rng):
         ((3, 1, 7, 5), (4, 5, 9)),
         ((300, 8, 8), (8, 8)),
         ((7, 2, 40), (7, 40, 3)),
+        ((6, 9), (5, 4, 9, 1)),
+        ((3, 4, 2, 9), (3, 1, 9, 6)),
         ((2, 0), (0, 2)),
         ((0, 2), (2, 0)),
         ((0, 3, 3), (3, 3)),
@@ -194,6 +196,8 @@ def test_vectors_batches_and_empty_shapes_act_as_in_numpy(first, second, rng):
     result = matmul(a, b, Semiring(np.add, np.multiply, 0))
     same(result, a @ b)
     assert np.isscalar(result) == np.isscalar(a @ b)
+    out = np.full(result.shape, 7, order="F")
+    same(matmul(np.asfortranarray(a), b, Semiring(np.add, np.multiply, 0), out=out), result)
 
 
 def test_no_terms_give_zero():

@@ -56,6 +56,7 @@ def test_gradients_are_never_silently_dropped():
         lambda: om.semiring.matmul(a, a, om.semiring.Semiring(np.add, np.add, 0)),
         lambda: om.semiring.matmul(a, a, MIN_PLUS, out=torch.empty(2, 2)),
         lambda: om.semiring.closure(a, MIN_PLUS),
+        lambda: om.semiring.matmul(a, a, om.semiring.Semiring(np.minimum, lambda x, y: x.view("i4") + y, np.inf)),
     ):
         with pytest.raises(ValueError, match="requires gradients"):
             call()
@@ -91,6 +92,74 @@ def test_gradients(name, first, second, rng):
     a, b = (torch.from_numpy(rng.standard_normal(shape)).requires_grad_() for shape in (first, second))
     is_tensor_of(om.semiring.matmul(a, b, over).detach(), om.semiring.matmul(a.detach(), b.detach(), over))
     assert torch.autograd.gradcheck(lambda x, y: om.semiring.matmul(x, y, over), (a, b))
+    assert torch.autograd.gradgradcheck(lambda x, y: om.semiring.matmul(x, y, over), (a, b), fast_mode=True)
+
+
+def penalised(product, *operands):
+    """The gradients of a loss that holds a gradient, whose own incoming gradient is a constant."""
+    operands = [x.detach().requires_grad_() for x in operands]
+    values = product(*operands)
+    first = torch.autograd.grad(values, operands, torch.ones_like(values).tril(), create_graph=True)
+    return *first, *torch.autograd.grad(sum((x**2).sum() for x in (*first, *operands)), operands)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -1e30, torch.finfo().min])
+def test_log_gradients_near_finite_masks(mask, monkeypatch, rng):
+    from oddmul.semiring import gradients
+
+    monkeypatch.setattr(gradients, "_TERMS_ON_CPU", 40)
+    a, b = (torch.from_numpy(rng.standard_normal(shape, np.float32)) for shape in ((2, 5, 6), (6, 7)))
+    a[0, 1], a[1, 2, :3], b[3:, 0], a[:, 4, ::2] = mask, mask, mask, mask
+    a[1, 4, 0] = 0
+
+    def exactly(x, y):
+        x, y = x.double() - x.detach().double().amax(-1, keepdim=True), y.double()
+        terms = x[..., None] + y
+        return (terms - terms.detach().amax(-2, keepdim=True)).logsumexp(-2)
+
+    found = penalised(lambda x, y: om.semiring.matmul(x, y, om.semiring.LOG), a, b)
+    torch.testing.assert_close(found, penalised(exactly, a, b))
+    torch.testing.assert_close(found[0].sum(-1), torch.arange(1.0, 6).expand(2, 5))
+    loss = om.semiring.matmul(a.requires_grad_(), b, om.semiring.LOG)
+    torch.testing.assert_close(torch.autograd.grad(loss, a, torch.ones_like(loss).tril())[0], found[0])
+
+
+@pytest.mark.parametrize("name", ["MAX_TIMES", "LOG"])
+def test_second_derivatives_of_a_square(name, rng):
+    over, a = getattr(om.semiring, name), torch.from_numpy(rng.standard_normal((4, 4)))
+    found = penalised(lambda x: om.semiring.matmul(x, x, over), a)
+    if name == "LOG":
+        torch.testing.assert_close(found, penalised(lambda x: (x[..., None] + x).logsumexp(1), a))
+    else:
+        torch.testing.assert_close(found, penalised(lambda x: (x[..., None] * x).amax(1), a))
+
+
+@pytest.mark.parametrize("name", ["MIN_PLUS", "LOG"])
+def test_a_shared_operand_is_not_repeated_over_the_batch(name):
+    a, b = torch.rand(200, 1, 50, requires_grad=True), torch.rand(50, 60, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        om.semiring.matmul(a, b, getattr(om.semiring, name)).sum().backward()
+        om.semiring.matmul(b.T, a.mT, getattr(om.semiring, name)).sum().backward()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 8 * 200 * 60
+
+
+@pytest.mark.parametrize("name", ["MIN_PLUS", "LOG"])
+def test_results_may_change_in_place_and_operands_be_anything(name, rng):
+    over, a, b = getattr(om.semiring, name), torch.rand(3, 4, dtype=float, requires_grad=True), rng.random((4, 2))
+    (expected,) = torch.autograd.grad(om.semiring.matmul(a, torch.from_numpy(b), over).sum(), a)
+    for other in b.tolist(), b[::-1].copy()[::-1], b.astype(">f8"), np.broadcast_to(b, b.shape):
+        values = om.semiring.matmul(a, other, over)
+        values += 1
+        torch.testing.assert_close(torch.autograd.grad(values.sum(), a)[0], expected)
+    row = om.semiring.matmul(a[0], b, over).mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(row.sum(), a)[0][0], 2 * expected[0])
+
+
+def test_gradients_through_steps_and_integers():
+    a = torch.tensor([1.5, 2.5], requires_grad=True)
+    for multiply, expected in (np.less, [0, 0]), (lambda x, y: x * (y.astype(np.int32) << 1 & 7), [0, 6]):
+        over = om.semiring.Semiring(np.maximum, multiply, -np.inf)
+        assert torch.autograd.grad(om.semiring.matmul(a, [4.0, 3.0], over), a)[0].tolist() == expected
 
 
 @pytest.mark.parametrize(("name", "far"), [("MIN_PLUS", np.inf), ("LOG", -np.inf)])

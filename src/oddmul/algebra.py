@@ -35,6 +35,10 @@ class Algebra:
         return self.result.kind == "f" and sole_operation(self.multiply) not in ("minimum", "maximum")
 
     @property
+    def is_log(self) -> bool:
+        return (sole_operation(self.add), sole_operation(self.multiply)) == ("logaddexp", "add")
+
+    @property
     def extremes(self) -> np.ndarray:
         """The best value and the worst, if adding picks one."""
         limits = (

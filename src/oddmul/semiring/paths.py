@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oddmul import arrays, cpu
-from oddmul.cpu import predecessors
+from oddmul.cpu import predecessors, relaxation
 from oddmul.semiring.definition import Semiring, require_semiring
 from oddmul.semiring.product import matmul
 
@@ -19,7 +19,10 @@ def _edges(a: Any, over: Semiring, no_edge: Any) -> np.ndarray:
         raise ValueError("a requires gradients, which closure does not give; pass a.detach()")
     sparse = arrays.is_sparse(a)
     if not sparse:
-        a = arrays.to_numpy(a, "a")
+        tensor, a = a, arrays.to_numpy(a, "a")
+        if a.dtype == arrays.BFLOAT16:
+            a = arrays.to_numpy(tensor.double(), "a")
+            no_edge = tensor.new_tensor(no_edge).item() if isinstance(no_edge, numbers.Real) else no_edge
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; a graph is a square matrix")
     if no_edge is not None and not isinstance(no_edge, numbers.Real):
@@ -108,14 +111,17 @@ def closure(
         raise ValueError(
             "return_predecessors needs a sum that picks one term; over.add must be np.minimum or np.maximum"
         )
-    paths, trees = edges.copy() if return_predecessors else edges, np.empty(edges.shape, np.int32)
+    paths, trees = edges, np.empty(edges.shape, np.int32)
     tensor = arrays.is_tensor(a)
     if len(paths):
         _check_weights(edges, over)
         with cpu.running(progress, len(paths) ** 3 * (1 + return_predecessors), tensor):
-            np.fill_diagonal(paths, over.add(paths.diagonal(), one))
-            _close(paths, over, 0)
+            found = relaxation.closure(algebra, slots, edges, one)
+            paths = found if found is not None else edges.copy() if return_predecessors else edges
+            if found is None:
+                np.fill_diagonal(paths, over.add(paths.diagonal(), one))
+                _close(paths, over, 0)
             if return_predecessors:
-                trees = predecessors.trees(algebra, slots, edges, paths, over._number_in("zero", edges.dtype))
+                trees = predecessors.trees(algebra, slots, edges, paths, one)
     paths = arrays.outward(paths, tensor)
     return (paths, arrays.outward(trees, tensor)) if return_predecessors else paths

@@ -34,8 +34,8 @@ def matmul(
     if tensor and (arrays.wants_gradients(a) or arrays.wants_gradients(b)):
         if out is not None:
             raise ValueError("out cannot be used when an operand requires gradients; leave it out")
-        values, witnesses = _differentiable(a, b, over, algebra, slots, progress)
-        return (values, witnesses) if return_witness else values
+        results = _differentiable(a, b, algebra, slots, return_witness, progress)
+        return tuple(results) if return_witness else results[0]
     array = None if out is None else arrays.numeric_out(out, shape)
     if array is not None and array.dtype.newbyteorder("=") != algebra.result:
         raise TypeError(f"out has dtype {array.dtype}; the result needs {algebra.result}")
@@ -58,18 +58,17 @@ def _compute(
     return results
 
 
-def _differentiable(a: Any, b: Any, over: Semiring, algebra: Algebra, slots: np.ndarray, progress: bool) -> tuple:
+def _differentiable(a: Any, b: Any, algebra: Algebra, slots: np.ndarray, witness: bool, progress: bool) -> list:
     from oddmul.semiring import gradients
 
-    def compute(left: Any, right: Any, witness: bool) -> list:
-        x, y, constants = arrays.to_numpy(left, "a"), arrays.to_numpy(right, "b"), slots.copy()
-        if witness and x.shape[-1]:
-            constants.view(algebra.result)[0] = np.nan  # no result equals this zero, so each names its winner
+    def compute(left: Any, right: Any, constants: np.ndarray, witness: bool) -> list:
+        x, y = arrays.to_numpy(left, "a"), arrays.to_numpy(right, "b")
         values = np.empty(arrays.product_shape(x.shape, y.shape), algebra.result)
         with cpu.running(progress, values.size * x.shape[-1], True):
             return list(map(arrays.to_tensor, _compute(algebra, constants, x, y, values, witness)))
 
-    return gradients.matmul(a, b, over, algebra, compute)
+    a, b = (x if arrays.is_tensor(x) else arrays.to_tensor(np.array(x, algebra.operand, order="C")) for x in (a, b))
+    return gradients.matmul(a, b, algebra, slots, compute, witness)
 
 
 def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list]:
@@ -81,4 +80,17 @@ def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tupl
     batch = results[0].shape[:-2]
     if batch:
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+        b, a, *results = _taller(b, a, *results)
+        a, b, *results = (x.mT for x in _taller(*(x.mT for x in (a, b, *results))))
     return a, b, results
+
+
+def _taller(shared: np.ndarray, *others: np.ndarray) -> tuple[np.ndarray, ...]:
+    """While the last batch axis only repeats `shared`, stack the others' rows along it, if that copies nothing."""
+
+    def stacks(x: np.ndarray) -> bool:
+        return 1 in x.shape[-3:-1] or x.strides[-3] == x.shape[-2] * x.strides[-2]
+
+    while shared.ndim > 2 and (shared.shape[-3] == 1 or not shared.strides[-3]) and all(map(stacks, others)):
+        shared, others = shared[..., 0, :, :], tuple(x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in others)
+    return shared, *others

@@ -188,7 +188,7 @@ def test_out_under_inference_mode():
     ("call", "error", "message"),
     [
         (lambda x: BitMatrix(x.to("meta")), ValueError, r'\.to\("cpu"\)'),
-        (lambda x: BitMatrix(x).to("meta"), ValueError, "CPU only"),
+        (lambda x: BitMatrix(x).to("meta"), ValueError, "no kernel"),
         (lambda x: BitMatrix(x.to_sparse()), TypeError, "sparse tensor"),
         (lambda x: x @ BitMatrix(x), TypeError, "three algebras"),
         (lambda x: om.binary.hamming(x, x, out=x.clone().requires_grad_()), ValueError, "requires gradients"),

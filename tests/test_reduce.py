@@ -132,6 +132,7 @@ def test_other_ways_to_hold_numbers(tmp_path):
     same(reduce.sum(np.load(tmp_path / "x.npy", mmap_mode="r"), 0), [12, 15, 18, 21])
     same(reduce.sum([[1, 2], [3, 4]], [1]), [3, 7])
     same(reduce.sum(2.5), 2.5)
+    same(reduce.sum(np.ones((1,) * 40)), 1)
     same(reduce.sum(np.broadcast_to(np.arange(3), (1000, 3)), 0), [0, 1000, 2000])
     same(reduce.sum(np.uint8([0, 2, 255]).view(bool)), 2)
     records = np.zeros(100, [("flag", "u1"), ("value", "f8")])
@@ -183,6 +184,23 @@ def test_options(rng):
         check("nanstd", x, 0, ddof=ddof)
 
 
+def test_an_integer_dtype_wraps_on_the_way_to_a_wider_out():
+    for name, dtype in ("sum", "i1"), ("prod", "u1"), ("sum", bool):
+        found = getattr(reduce, name)([100, 100], dtype=dtype, out=np.zeros((), int))
+        assert found == getattr(np, name)([100, 100], dtype=dtype)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("i2", 1 << 16), ("u2", 1 << 16), ("i1", 1 << 24), ("bool", 1 << 24)])
+def test_narrow_values_at_the_last_position_that_shares_their_key(dtype, length):
+    ends = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for function, (worst, best) in (reduce.argmax, ends), (reduce.argmin, ends[::-1]):
+        for size in length, length + 1:
+            x = np.full(size, worst, dtype)
+            assert function(x) == 0
+            x[-1] = best
+            assert function(x) == size - 1
+
+
 def test_products_do_not_overflow_on_the_way():
     assert reduce.prod(np.arange(1000.0)) == 0
     assert reduce.prod(np.tile([2.0**600, 2.0**-600], 500)) == 1
@@ -214,6 +232,7 @@ def test_rounding_to_float16():
         np.testing.assert_array_equal(reduce.max(x, (), out=np.empty(len(x), np.float16)), x.astype(np.float16))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # from torch's own forward mode
 def test_tensors(rng):
     torch = pytest.importorskip("torch")
     x = torch.from_numpy(rng.normal(1, 1, (300, 40)).astype(np.float32))
@@ -229,6 +248,17 @@ def test_tensors(rng):
         reduce.sum(x.requires_grad_())
     with torch.no_grad():
         assert reduce.max(x) == x.max()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="requires gradients"):
+        reduce.sum(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+
+
+def test_inside_torch_compile():
+    torch = pytest.importorskip("torch")
+
+    def both(x):
+        return reduce.sum(2 * x, 0) + reduce.Reduction(0, combine=np.add)(x, axis=0)
+
+    assert torch.compile(both, backend="eager")(torch.ones(4, 2)).tolist() == [12, 12]
 
 
 @pytest.mark.parametrize(
@@ -274,6 +304,7 @@ def test_variance_under_a_huge_mean(rng):
     x = rng.integers(0, 5, 100_001).astype(float)
     x[0] = 1000
     assert reduce.var(x + 1e15) == pytest.approx(x.var(), rel=1e-13)
+    assert reduce.var([1e200, -1e200]) == reduce.nanstd([1e200, -1e200, 3]) == np.inf
     assert reduce.var(np.full(100, 1e308)) == reduce.nanvar([1e308, np.nan, 1e308]) == 0
 
 

@@ -160,6 +160,8 @@ def test_wrong_calls():
         Reduction(0, combine=np.bitwise_xor)(np.ones(3))
     with pytest.raises(TypeError, match="these stages need"):
         SPREAD.stages("f4").read(np.ones(3))
+    with pytest.raises(ValueError, match="must fit inside"):
+        reduce.argmax.stages(float).read(np.ones(3), start=(2,), shape=(4,))
 
 
 @pytest.mark.parametrize("reducer", [reduce.argmax, reduce.var, reduce.mean, MIXED], ids=repr)

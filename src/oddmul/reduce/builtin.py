@@ -27,6 +27,8 @@ Args:
 """
 _OPTIONS = {"dtype": "The type of the result.", "ddof": "The divisor is the number of values less this."}
 
+_LONGEST = (16, 1 << 16), (24, 1 << 24), (32, (1 << 32) - 1)  # the axes that so many bits serve
+
 
 class Builtin(Reducer):
     arity = 1
@@ -49,6 +51,7 @@ class Builtin(Reducer):
     def __repr__(self) -> str:
         return f"oddmul.reduce.{self.__name__}"
 
+    @arrays.untraced
     def __call__(
         self,
         x: Any,
@@ -66,7 +69,8 @@ class Builtin(Reducer):
         return call(given, out, tensor, progress)
 
     def _typed(self, dtypes: tuple[np.dtype, ...], length: int | None, *options: Any) -> Stages:
-        return _stages(self, dtypes[0], length is not None and length < 1 << 32, *options)
+        bits = next((bits for bits, most in _LONGEST if length is not None and length <= most), 64)
+        return _stages(self, dtypes[0], bits, *options)
 
     def _options(self, dtype: Any = None, ddof: Any = None) -> tuple:
         if dtype is None and ddof is None:
@@ -80,12 +84,12 @@ class Builtin(Reducer):
 
 
 @lru_cache(maxsize=1024)
-def _stages(builtin: Builtin, given: np.dtype, short: bool, ddof: float = 0.0, dtype: Any = None) -> Stages:
+def _stages(builtin: Builtin, given: np.dtype, position_bits: int, ddof: float = 0.0, dtype: Any = None) -> Stages:
     result = builtin._result(given.newbyteorder("=")) if dtype is None else dtype
     if builtin._result is _floating and widened(result).kind != "f":
         raise TypeError(f"dtype is {result}; {builtin.__name__} needs a floating-point type")
     skips_nan = builtin.__name__.startswith("nan") and widened(given).kind == "f"
-    setting = Setting(widened(given), widened(result), ddof, np.dtype("u4" if short else "u8"), skips_nan)
+    setting = Setting(widened(given), widened(result), ddof, position_bits, skips_nan)
     return replace(builtin._declare(setting).stages(given), result_dtypes=(result,), needs_values=not builtin._takes)
 
 

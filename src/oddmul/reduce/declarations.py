@@ -16,8 +16,13 @@ class Setting(NamedTuple):
     given: np.dtype  # of the elements
     result: np.dtype
     ddof: float
-    counter: np.dtype  # unsigned, and wide enough for any position or count
+    position_bits: int  # enough for any position
     skips_nan: bool
+
+    @property
+    def counter(self) -> np.dtype:
+        """Unsigned, and wide enough for any position or count."""
+        return np.dtype("u4" if self.position_bits <= 32 else "u8")
 
     @property
     def wide(self) -> np.dtype:
@@ -29,6 +34,10 @@ class Setting(NamedTuple):
         x = np.where(x == x, x, 0) if self.skips_nan else x
         return x.astype(self.result).astype(self.wide)
 
+    def wrapped(self, state: Any, count: Any) -> Any:
+        """An integer result wraps in its own type, even on the way to a wider `out`."""
+        return state if self.result.kind == "f" else state.astype(self.result)
+
 
 Declaration = Callable[[Setting], Reduction]
 
@@ -38,11 +47,11 @@ def _pairs(a: tuple, b: tuple) -> tuple:
 
 
 def total(s: Setting) -> Reduction:
-    return Reduction(0, s.value, np.add)
+    return Reduction(0, s.value, np.add, s.wrapped)
 
 
 def squares(s: Setting) -> Reduction:
-    return Reduction(0, lambda x: s.value(x) ** 2, np.add)
+    return Reduction(0, lambda x: s.value(x) ** 2, np.add, s.wrapped)
 
 
 def mean(s: Setting) -> Reduction:
@@ -72,7 +81,7 @@ def _unscaled(state: tuple, count: Any) -> Any:
 def product(s: Setting) -> Reduction:
     """Floats carry their exponent apart. Otherwise one group could overflow and another vanish, and give NaN."""
     if s.result.kind != "f":
-        return Reduction(1, s.value, np.multiply)
+        return Reduction(1, s.value, np.multiply, s.wrapped)
     return Reduction(
         (1, 0),
         lambda x: _scaled(s.value(x), 0) if s.result == _FLOAT64 else (s.value(x), 0),
@@ -88,8 +97,26 @@ def extreme(s: Setting, sign: int) -> Reduction:
     return Reduction(-sign * np.inf, lambda x: x.astype(held), np.maximum if sign > 0 else np.minimum)
 
 
+def _keyed_place(s: Setting, sign: int) -> Reduction:
+    """A narrow value shares one number with its position, so that one comparison settles both."""
+    bits, key = 32 - 8 * s.given.itemsize, np.int32 if s.given.kind == "i" else np.uint32
+    last = (1 << bits) - 1
+
+    def ranked(position: Any) -> Any:
+        return last - position if sign > 0 else position
+
+    return Reduction(
+        -sign * np.inf,
+        lambda x, position: x.astype(key) * (last + 1) + ranked(position.astype(key)),
+        np.maximum if sign > 0 else np.minimum,
+        lambda state, _: ranked(state & last),
+    )
+
+
 def place(s: Setting, sign: int) -> Reduction:
     """The lowest position of the extreme. NaN beats every number."""
+    if 8 * s.given.itemsize + s.position_bits <= 32:
+        return _keyed_place(s, sign)
     pick, holds = (np.maximum, np.greater_equal) if sign > 0 else (np.minimum, np.less_equal)
     held = s.given if s.given.itemsize >= 4 else np.int32  # as wide as a position, so that masks suit both
     nowhere = s.counter.type(np.iinfo(s.counter).max)
@@ -115,7 +142,7 @@ def variance(s: Setting, finish: Callable[[Any], Any]) -> Reduction:
     def joined(a: tuple, b: tuple, gap: Any) -> tuple:
         count = a[0] + b[0]
         move = gap * (b[0] / np.where(count > 1, count, 1))
-        return count, a[1] + move, a[2] + b[2] + move * gap * a[0]
+        return count, a[1] + move, a[2] + b[2] + move * a[0] * gap
 
     def joined_with_pivots(a: tuple, b: tuple) -> tuple:
         pivot = np.where(a[0] > 0, a[3], b[3])

@@ -51,7 +51,7 @@ def hashable_axis(axis: Any) -> int | Shape | None:
 @lru_cache(maxsize=1024)
 def extent(shapes: tuple[Shape, ...], axis: int | Shape | None, keepdims: bool) -> Extent:
     try:
-        whole = np.broadcast_shapes(*shapes)
+        whole = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"the arrays have shapes {shapes}; they must broadcast against each other") from None
     rank = len(whole)

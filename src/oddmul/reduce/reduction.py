@@ -35,6 +35,7 @@ class Reduction(Reducer):
             By default the state is the result.
     """
 
+    @arrays.untraced
     def __init__(
         self,
         init: Any,
@@ -77,6 +78,7 @@ class Reduction(Reducer):
     def __repr__(self) -> str:
         return f"<Reduction of {self.arity} {'array' if self.arity == 1 else 'arrays'}, from {self._init}>"
 
+    @arrays.untraced
     def __call__(
         self, *inputs: Any, axis: Any = None, keepdims: bool = False, out: Any = None, progress: bool = False
     ) -> Any:

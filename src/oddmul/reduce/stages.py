@@ -16,8 +16,12 @@ from oddmul.reduce.layout import Arrays, Extent, Shape
 States = tuple[np.ndarray, ...]
 
 
+def _has_tangent(x: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 def operand(x: Any, name: str) -> np.ndarray:
-    if arrays.is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled():
+    if arrays.is_tensor(x) and (arrays.wants_gradients(x) or _has_tangent(x)):
         raise ValueError(f"{name} requires gradients, which a reduction does not give; pass {name}.detach()")
     return arrays.to_numpy(x, name)
 
@@ -44,25 +48,33 @@ class Stages:
     def uses_position(self) -> bool:
         return self.monoid.uses_position
 
+    @arrays.untraced
     def read(self, *parts: Any, axis: Any = None, start: Shape | None = None, shape: Shape | None = None) -> States:
         """The states of one part, which begins at index `start` of a whole that has `shape`."""
         inputs = self._checked(parts, self.input_dtypes, "arrays")
         sizes = layout.extent(tuple(x.shape for x in inputs), layout.hashable_axis(axis), True)
         positions = None
         if self.uses_position:
-            start, shape = start or (0,) * len(sizes.whole), shape or sizes.whole
+            start = (0,) * len(sizes.whole) if start is None else tuple(map(operator.index, start))
+            shape = sizes.whole if shape is None else tuple(map(operator.index, shape))
             if not len(start) == len(shape) == len(sizes.whole):
                 raise ValueError(f"start is {start} and shape is {shape}; give each {len(sizes.whole)} numbers")
-            strides = layout.position_strides(tuple(shape), sizes.axes)
-            positions = int(sum(map(operator.mul, start, strides))), strides
+            if not all(0 <= start[i] <= shape[i] - sizes.whole[i] for i in sizes.axes):
+                raise ValueError(
+                    f"start is {start} and shape is {shape}; a part of shape {sizes.whole} must fit inside"
+                )
+            strides = layout.position_strides(shape, sizes.axes)
+            positions = sum(map(operator.mul, start, strides)), strides
         return self._to_new(self.monoid.to_states(), sizes, inputs, self.state_dtypes, sizes.length, positions)
 
+    @arrays.untraced
     def combine(self, states: Sequence[Any], axis: Any = None) -> States:
         """Join the states that lie along `axis`."""
         inputs = self._checked(states, self.state_dtypes, "states")
         sizes = layout.extent(tuple(x.shape for x in inputs), layout.hashable_axis(axis), True)
         return self._to_new(self.monoid.from_states().to_states(), sizes, inputs, self.state_dtypes, sizes.length)
 
+    @arrays.untraced
     def write(self, states: Sequence[Any], count: int) -> Any:
         """The result for each state, given how many values it stands for."""
         inputs = self._checked(states, self.state_dtypes, "states")

@@ -105,7 +105,8 @@ class Device:
         builder = interpreter.interpreter_builder
         load, store = builder.create_masked_load, builder.create_masked_store
         self.patch(builder, "create_masked_load", lambda at, mask, other, *rest, **options: (
-            self.memory.note("load", at, mask) or load(at, mask, other or self._garbage(at), *rest, **options)
+            self.memory.note("load", at, mask)
+            or load(at, mask, self._garbage(at) if other is None else other, *rest, **options)
         ))  # fmt: skip
         self.patch(builder, "create_masked_store", lambda at, value, mask, *rest, **options: (
             self.memory.note("store", at, mask) or store(at, value, mask, *rest, **options)

@@ -11,6 +11,7 @@ from holding import counts, same
 import oddmul as om
 import oddmul.dask
 from oddmul import reduce
+from oddmul.arrays import BFLOAT16
 from oddmul.cpu import threads
 from oddmul.semiring import LOG, MAX_MIN, MIN_PLUS, Semiring
 
@@ -30,10 +31,11 @@ def chunked(rng, array):
 def computed(lazy):
     """Its value, once each block is seen to be as the array declares it."""
     assert isinstance(lazy, da.Array)
-    blocks = [lazy.blocks[place] for place in np.ndindex(lazy.numblocks)] if lazy.ndim else [lazy]
-    for block, value in zip(blocks, dask.compute(*blocks)):
-        assert (value.shape, value.dtype) == (block.shape, lazy.dtype)
-    return lazy.compute()
+    held = lazy.persist()
+    for place in np.ndindex(lazy.numblocks):
+        block = held.dask[held.name, *place]
+        assert (block.shape, block.dtype) == (tuple(map(tuple.__getitem__, lazy.chunks, place)), lazy.dtype)
+    return held.compute(optimize_graph=False)
 
 
 def words(rng, ones):
@@ -118,6 +120,14 @@ def test_blocks_are_cut_to_size_and_keep_their_edges(rng):
     same(computed(lazy), definition(a, b, MIN_PLUS))
     vast = oddmul.dask.matmul(da.ones((10**5, 64), chunks=-1), da.ones((64, 10**5), chunks=-1), "binary")
     assert 2**26 < 4 * np.prod(vast.chunksize) <= 2**27
+
+
+def test_a_batch_is_cut_before_its_matrices_are(rng):
+    a, b = rng.random((7, 1, 4, 3)), rng.random((9, 3, 4))
+    for max_bytes, block in (2500, (2, 9, 4, 4)), (700, (1, 5, 4, 4)), (100, (1, 1, 4, 2)):
+        lazy = oddmul.dask.matmul(a, b, MIN_PLUS, max_bytes=max_bytes)
+        assert (lazy.chunksize[:2], np.prod(lazy.chunksize)) == (block[:2], np.prod(block))
+        same(lazy.compute(), definition(a, b, MIN_PLUS))
 
 
 @pytest.mark.parametrize("over", ["boolean", "gf2", MIN_PLUS])
@@ -226,6 +236,8 @@ X = da.ones((6, 6), chunks=3)
         (lambda: oddmul.dask.nearest(X, X, 7), ValueError, "k is 7"),
         (lambda: oddmul.dask.nearest(X, X[:, :5], 1), ValueError, "all of one length"),
         (lambda: oddmul.dask.nearest(X, X, 1, "cosine"), ValueError, "metric is 'cosine'"),
+        (lambda: oddmul.dask.reduce(X, reduce.sum, progress=True), TypeError, "progress is not an option"),
+        (lambda: oddmul.dask.reduce(np.zeros(3, BFLOAT16), reduce.sum), TypeError, "x has dtype bfloat16"),
         (lambda: oddmul.dask.reduce(X, np.sum), TypeError, "reduction is"),
         (lambda: oddmul.dask.reduce(X, reduce.sum, 2), ValueError, "axis is 2"),
         (lambda: oddmul.dask.reduce(X[:0], reduce.max, 0), ValueError, "length 0"),

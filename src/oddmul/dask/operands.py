@@ -23,7 +23,9 @@ def as_array(x: Any, name: str) -> da.Array:
     if isinstance(x, Bits | BitMatrix):
         raise TypeError(f"{name} holds packed bits; pass an array of numbers")
     if not dask.is_dask_collection(x):
-        return da.from_array(arrays.to_numpy(x, name), -1)
+        if (x := arrays.to_numpy(x, name)).dtype == arrays.BFLOAT16:
+            raise TypeError(f"{name} has dtype bfloat16, which a Dask array cannot hold; pass {name}.float()")
+        return da.from_array(x, -1)
     x = da.asarray(x)
     arrays.to_numpy(np.empty(0, x.dtype), name)
     if any(map(math.isnan, x.shape)):
@@ -38,14 +40,28 @@ def aligned(chunks: Chunks, align: int) -> Chunks:
     return tuple(stop - start for start, stop in itertools.pairwise(sorted(edges))) or (0,)
 
 
+def _limit(max_bytes: int | None) -> int:
+    chosen = parse_bytes(dask.config.get("array.chunk-size")) if max_bytes is None else max_bytes
+    return arrays.to_integer(chosen, "max_bytes", 1)
+
+
+def fitted_batch(batch: list[Chunks], member_bytes: int, max_bytes: int | None) -> list[Chunks]:
+    """Chunks for the axes of a batch, cut further until the members in a block fit together, or are only one."""
+    room, result = max(1, _limit(max_bytes) // member_bytes), []
+    for sizes in reversed(batch):
+        tile = tiling.Cuts(room)
+        result.append(tuple(piece for size in aligned(sizes, 1) for piece in _within(size, tile)))
+        room //= max(*result[-1], 1)
+    return result[::-1]
+
+
 def fitted(
     chunks: tuple[Chunks, ...], aligns: tuple[int, ...], itemsize: tuple[float, float, float], max_bytes: int | None
 ) -> list[Chunks]:
     """Chunks for M, N and K: these, aligned, and cut further where a block of the product would be too large."""
-    limit = parse_bytes(dask.config.get("array.chunk-size")) if max_bytes is None else max_bytes
     chunks = tuple(map(aligned, chunks, aligns))
     (m, n, k), alignment = map(max, chunks), dict(zip(("align_m", "align_n", "align_k"), aligns))
-    plan = tiling.plan(m, n, k, max_bytes=limit, itemsize=itemsize, **alignment)
+    plan = tiling.plan(m, n, k, max_bytes=_limit(max_bytes), itemsize=itemsize, **alignment)
     return [tuple(piece for size in sizes for piece in _within(size, cuts)) for sizes, cuts in zip(chunks, plan)]
 
 

@@ -69,12 +69,13 @@ def _over_numbers(a: da.Array, b: da.Array, over: Semiring, max_bytes: int | Non
     a, b = a[(None,) * (b.ndim - a.ndim)], b[(None,) * (a.ndim - b.ndim)]
     # Where both operands run along an axis, the one in more chunks has its way.
     batch = [max(pair, key=lambda sizes: (sum(sizes), len(sizes))) for pair in zip(a.chunks[:-2], b.chunks[:-2])]
-    batch = [operands.aligned(sizes, 1) for sizes in batch]
-    left, right = ([sizes if length > 1 else (1,) for sizes, length in zip(batch, x.shape)] for x in (a, b))
-    first, second, third = (math.prod(map(max, sizes)) for sizes in (left, right, batch))
-    itemsize = a.itemsize * first, b.itemsize * second, zero.itemsize * third
     given = a.chunks[-2], b.chunks[-1], max(a.chunks[-1], b.chunks[-2], key=len)
-    m, n, k = operands.fitted(given, (1, 1, 1), itemsize, max_bytes)
+    m, n, k = operands.fitted(given, (1, 1, 1), (a.itemsize, b.itemsize, zero.itemsize), max_bytes)
+    member_bytes = max(
+        x.itemsize * max(rows) * max(columns) for x, rows, columns in ((a, m, k), (b, k, n), (zero, m, n))
+    )
+    batch = operands.fitted_batch(batch, member_bytes, max_bytes)
+    left, right = ([sizes if length > 1 else (1,) for sizes, length in zip(batch, x.shape)] for x in (a, b))
     members = [f"batch{axis}" for axis in range(len(batch))]
     tiles = graphs.blockwise(
         "semiring",

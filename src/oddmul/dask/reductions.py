@@ -53,6 +53,8 @@ def reduce(x: Any, reduction: Reducer, axis: Any = None, *, keepdims: bool = Fal
     """
     if not isinstance(reduction, Reducer):
         raise TypeError(f"reduction is {reduction!r}; pass a Reduction, or one such as om.reduce.sum")
+    if refused := options.keys() & {"out", "progress"}:
+        raise TypeError(f"{min(refused)} is not an option of a lazy array; use da.store, or Dask's own progress bar")
     given = x if reduction.arity > 1 and isinstance(x, tuple | list) else [x]
     if len(given) != reduction.arity:
         raise TypeError(f"x holds {len(given)} arrays; pass a tuple of {reduction.arity}, as the reduction reads")

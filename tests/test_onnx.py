@@ -4,12 +4,14 @@ import warnings
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx_models import PRODUCTS, check, evaluate, model, node, operators, run, tile_shapes, whole
 
 import oddmul.onnx
+from oddmul.onnx import inference
 
 
 def all_of(limit):
@@ -47,12 +49,33 @@ def either(rng, arrays):
     return {name: arrays[name] for name in names}, {name: x for name, x in arrays.items() if name not in names}
 
 
-def test_conformance_cases():
+def conformance_cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    cases = [
-        x for x in cases if "expanded" not in x.name and [n.op_type in PRODUCTS for n in x.model.graph.node] == [1]
-    ]
+        return [case for case in load_model_tests(kind="node") if "expanded" not in case.name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("constant", "symbolic"), [(False, False), (True, False), (True, True)])
+def test_no_operator_is_given_a_wrong_size(constant, symbolic):
+    for case in conformance_cases():
+        copy, (arrays, results) = onnx_ir.from_proto(case.model), case.data_sets[0]
+        for value, x in list(zip(copy.graph.inputs, arrays))[1:]:
+            if constant and isinstance(x, np.ndarray | np.generic) and x.size < 20:
+                copy.graph.inputs.remove(value)
+                value.const_value = onnx_ir.tensor(np.asarray(x))
+                copy.graph.register_initializer(value)
+        for value in copy.graph.inputs if symbolic else ():
+            value.shape = value.shape and onnx_ir.Shape(f"{value.name}{axis}" for axis in range(len(value.shape)))
+        for value in copy.graph.outputs:
+            value.shape = None
+        for value, x in zip(inference.inferred(copy)[0].graph.outputs, results):
+            if value.shape is not None and isinstance(x, np.ndarray):
+                pairs = zip(value.shape, x.shape, strict=True)
+                assert all(size == true for size, true in pairs if isinstance(size, int)), case.name
+
+
+def test_conformance_cases():
+    cases = [x for x in conformance_cases() if [each.op_type in PRODUCTS for each in x.model.graph.node] == [True]]
     assert len(cases) >= 38
     for case, limit in itertools.product(cases, (1, 2, 3)):
         result = oddmul.onnx.tile(case.model, **all_of(limit))
@@ -345,10 +368,54 @@ def test_a_weight_is_cut_whatever_the_rank_of_the_other_operand(rng):
 def test_a_fault_in_shape_inference_is_reported(rng):
     nodes = [node("Concat", "a b", "x", axis=0), node("MatMul", "x w")]
     proto = model(nodes, {"a": whole(rng, 2, 6), "b": whole(rng, 6)}, {"w": whole(rng, 6, 8)})
-    assert "shape inference stopped early" in oddmul.onnx.plan(proto, max_n=4)[0].notes[0]
+    assert "shape inference failed" in oddmul.onnx.plan(proto, max_n=4)[0].notes[0]
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
-    with pytest.raises(ValueError, match="do not work out with dims"):
+    proto.graph.node.append(node("MatMul", "a w", "z"))
+    assert oddmul.onnx.plan(proto, dims={"rows": 2})[1].shape == (2, 8, 6)
+
+
+def test_a_pinned_size_that_the_model_cannot_take(rng):
+    nodes = [node("MatMul", "w a", name="join")]
+    proto = model(nodes, {"a": whole(rng, 6, 6)}, {"w": whole(rng, 6, 6)}, shapes={"a": ["rows", 6]})
+    with pytest.raises(ValueError, match=r"do not work out with dims.*at node 'join'"):
         oddmul.onnx.plan(proto, dims={"rows": 2})
+
+
+LOOP = "x = Loop({}) <body = b (int64 i, bool go{}) => (bool more, float[{}6] next) {{ {} }}>"
+BRANCHES = "then_branch = t () => (float[9, 6] p) { p = Identity(w9) }, else_branch = e () => (float[] q)"
+
+
+@pytest.mark.parametrize(
+    ("declared", "steps", "rows"),
+    [
+        ("", "x = Slice(a, zero, eight)", "?"),
+        ("", "x = Slice(w9, zero, eight)", 8),
+        ("", "c = Sub(count, count) x = Slice(w9, c, nine, one)", 9),
+        ("", "x = Slice(w9, zero, eight, axis)", "?"),
+        ("", "c = Sub(nine, count) s = Concat<axis=0>(count, c) x, rest = Split(w9, s)", "?"),
+        ("", "c = Unsqueeze(a, zero) p = Transpose<perm=[1, 0, 2]>(c) e = Expand(p, wide) x = Squeeze(e)", "?"),
+        ("<float[4, 6] x>", "x = Relu(a)", "n"),
+        ("<float[4, 6] x>", "x = Relu(w9)", 9),
+        ("", f"x = If(flag) <{BRANCHES} {{ s = Squeeze(a) q = Reshape(s, any) }}>", "?"),
+        ("", LOOP.format("many, yes", "", "", "more = Less(i, turns) next = Identity(row)"), "?"),
+        ("", LOOP.format("turns, , a", ", float[?, 6] v", "?, ", "more = Identity(go) next = Identity(w9)"), "?"),
+        ("", LOOP.format("turns, , w9", ", float[?, 6] v", "?, ", "more = Identity(go) next = Relu(w9)"), 9),
+    ],
+)
+def test_only_sizes_that_hold_on_every_run_are_cut(rng, declared, steps, rows):
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 17]>
+        g (float[n, 6] a, int64 turns, int64[1] count, int64[1] axis, bool flag, int64[?] any) => (float[] y)
+        {declared} {{ {steps} y = MatMul(x, w) }}
+    """)
+    constants = {"zero": [0], "eight": [8], "nine": [9], "one": [1], "many": 9, "yes": True, "wide": [1, 4, 1]}
+    constants |= {"w": whole(rng, 6, 6), "w9": whole(rng, 9, 6), "row": whole(rng, 6)}
+    proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    assert oddmul.onnx.plan(proto)[0].shape == (rows, 6, 6)
+    for n, axis in (1, 0), (5, 1):
+        given = {"a": whole(rng, n, 6), "turns": n - 1, "count": [n], "axis": [axis], "flag": n > 1, "any": [-1, 6]}
+        with warnings.catch_warnings(action="ignore"):
+            tiled(proto, {name: np.asarray(x) for name, x in given.items()}, **all_of(3))
 
 
 def test_bytes_count_the_batch_and_the_wide_sums(rng):

@@ -1,6 +1,8 @@
 """`tile_file` and `oddmul tile`."""
 
+import errno
 import os
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -105,6 +107,23 @@ def test_a_failed_write_leaves_the_earlier_output(inputs, monkeypatch, fault, pl
     with pytest.raises(fault):
         oddmul.onnx.tile_file("in.onnx", "out.onnx", max_n=50)
     assert contents() == before
+
+
+def test_a_full_disk_is_blamed_on_the_output(inputs, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(SystemExit, match=r"^oddmul: out.onnx: No space left$"):
+        command("in.onnx out.onnx --max-n 100")
+    assert sorted(os.listdir()) == ["in.data", "in.onnx"]
+
+
+def test_a_command_that_is_terminated_leaves_nothing(inputs, monkeypatch):
+    monkeypatch.setattr(files, "to_proto", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        command("in.onnx out.onnx --max-n 100")
+    assert sorted(os.listdir()) == ["in.data", "in.onnx"]
 
 
 def large_model(k, n, dtype=onnx.TensorProto.FLOAT):
@@ -249,6 +268,7 @@ def damage_a_weight():
         (None, "in.onnx out.onnx --max-nodes 3", "max_nodes is 3"),
         (None, "in.onnx out.onnx --align-n 128", "MatMul node .*first.*N is 300"),
         (None, "in.onnx out.onnx --dim batch=1", "its inputs have 'rows'"),
+        (None, f"in.onnx out.onnx --dim rows={2**63}", "ONNX holds sizes below"),
         (None, "in.onnx out.onnx --check --inputs in.data", "does not hold named arrays"),
     ],
 )

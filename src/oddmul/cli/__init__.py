@@ -1,6 +1,7 @@
 """The `oddmul` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -49,6 +50,10 @@ def _demo(console: Console, _: argparse.Namespace) -> None:
     console.print(table)
 
 
+def _stop(number: int, _: object) -> None:
+    sys.exit(128 + number)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="oddmul", description=oddmul.__doc__)
     parser.add_argument("--version", action="version", version=oddmul.__version__)
@@ -58,10 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tile.add_arguments(commands.choices["tile"])
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     options = parser.parse_args(arguments)
+    before = signal.signal(signal.SIGTERM, _stop)  # by unwinding, which removes unfinished files
     try:
         options.run(Console(highlight=False), options)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
-        sys.exit(f"oddmul: {tile.printable(named or error)}")
+        sys.exit(f"oddmul: {tile.printable(named or str(error) or 'out of memory')}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, before)

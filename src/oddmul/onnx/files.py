@@ -135,6 +135,13 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def save(model: ir.Model, target: Path) -> None:
+    try:
+        _save(model, target)
+    except OSError as error:  # it would name no file, or a temporary one
+        raise OSError(error.errno, error.strerror or str(error), str(target)) from error
+
+
+def _save(model: ir.Model, target: Path) -> None:
     data, outside = data_path(target), _outside(model)
     with tempfile.TemporaryDirectory(prefix=".oddmul-", dir=target.parent) as folder:
         if outside:
@@ -143,6 +150,9 @@ def save(model: ir.Model, target: Path) -> None:
             for (_, put), tensor in zip(outside, moved):
                 put(tensor)
         Path(folder, target.name).write_bytes(to_proto(model).SerializeToString())
+        for path in Path(folder).iterdir():  # or a power cut could leave the names without the contents
+            with path.open("r+b") as file:
+                os.fsync(file)
         if outside:
             target.unlink(missing_ok=True)  # an earlier model must never be found beside these weights
             Path(folder, data.name).replace(data)

@@ -45,6 +45,8 @@ def read(keywords: Mapping[str, Any]) -> Limits:
             if not isinstance(x, Mapping):
                 raise TypeError(f'dims is {x!r}; pass sizes by name, such as {{"batch": 1}}')
             checked[name] = {key: whole_number(size, f"dims[{key!r}]", 0) for key, size in x.items()}
+            if max(x.values(), default=0) >= 2**63:
+                raise ValueError(f"dims is {dict(x)}; ONNX holds sizes below 2**63")
         elif name == "nodes":
             checked[name] = list(x) if isinstance(x, Iterable) and not isinstance(x, str) else [x]
             if not all(isinstance(pattern, str) for pattern in checked[name]):

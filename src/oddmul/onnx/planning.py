@@ -1,6 +1,7 @@
 """Decide how each product in a model is cut, or say why it cannot be."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from oddmul import tiling
-from oddmul.onnx import shapes
+from oddmul.onnx import inference, shapes
 from oddmul.onnx.limits import Limits
 from oddmul.onnx.products import Product, Size, is_product
 
@@ -87,7 +88,7 @@ def _plan(name: str, product: Product, limits: Limits, fault: str | None) -> Nod
     if cuts is None:  # the grains are a preference, and the limits are not
         cuts = _cut(product, limits, {})
     if fault and "?" in product.sizes.values():
-        notes.append(f"shape inference stopped early: {fault}")
+        notes.append(f"shape inference failed at {fault}")
     return NodePlan(name, product.op_type, tuple(product.sizes.values()), cuts, tuple(notes))
 
 
@@ -115,16 +116,21 @@ def _chosen(nodes: list[ir.Node], limits: Limits) -> set[ir.Node]:
     return chosen
 
 
-def decide(model: ir.Model, limits: Limits) -> list[Decision]:
-    """One decision for each product, in the order of the graph with its functions inlined. `model` is not changed."""
+def _shaped(model: ir.Model, dims: Mapping[str, int]) -> tuple[ir.Model, inference.Faults]:
     flat = model.clone()
     for node in flat.graph.all_nodes():
         node.meta["outside functions"] = True
-    shapes.pin(flat, limits.dims)
+    shapes.pin(flat, dims)
     shapes.inline(flat, is_product)
-    shaped, fault = shapes.inferred(flat)
-    if fault and limits.dims:
-        raise ValueError(f"the model's shapes do not work out with dims={dict(limits.dims)}: {fault}")
+    return inference.inferred(flat)
+
+
+def decide(model: ir.Model, limits: Limits) -> list[Decision]:
+    """One decision for each product, in the order of the graph with its functions inlined. `model` is not changed."""
+    shaped, faults = _shaped(model, limits.dims)
+    if faults and limits.dims and (caused := faults.keys() - _shaped(model, {})[1].keys()):
+        raise ValueError(f"the model's shapes do not work out with dims={dict(limits.dims)}, at {faults[min(caused)]}")
+    fault = next(iter(faults.values()), None)
     nodes = list(filter(is_product, shaped.graph.all_nodes()))
     chosen, symbols, decisions = _chosen(nodes, limits), shapes.free_dimensions(model), []
     for node in nodes:

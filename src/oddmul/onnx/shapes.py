@@ -1,11 +1,10 @@
-"""Find the shapes in a model. That needs functions inlined, and it is done on a copy, which it fills with notes."""
+"""Make a model ready for its shapes to be found: inline its functions, and pin its symbolic dimensions."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 from onnx_ir.passes.common.naming import SimpleNameGenerator
-from onnx_shape_inference import OpUsageError, ShapeInferenceError, infer_symbolic_shapes
 
 
 def values(model: ir.Model) -> Iterator[ir.Value]:
@@ -69,7 +68,7 @@ def free_dimensions(model: ir.Model) -> dict[str, list[tuple[ir.Value, int]]]:
     return places
 
 
-def _resize(value: ir.Value, axis: int, size: int | None) -> None:
+def resize(value: ir.Value, axis: int, size: int | None) -> None:
     value.shape = ir.Shape([size if i == axis else old for i, old in enumerate(value.shape or ())])
 
 
@@ -84,48 +83,4 @@ def pin(model: ir.Model, dims: Mapping[str, int]) -> None:
                 f"its inputs have {', '.join(map(repr, choice)) or 'none'}"
             )
         for value, axis in places[name]:
-            _resize(value, axis, size)
-
-
-def _carried(model: ir.Model) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """Each variable that a loop carries: as it enters the body, and as it leaves."""
-    for node in model.graph.all_nodes():
-        if (node.domain, node.op_type) == ("", "Loop") and (body := node.attributes.get_graph("body")) is not None:
-            yield from zip(body.inputs[2:], body.outputs[1:])
-
-
-def _forget_doubts(model: ir.Model) -> None:
-    """Take out what only looks like knowledge: -1 as a size, and the defaults of inputs."""
-    for value in values(model):
-        for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, int) and size < 0:
-                _resize(value, axis, None)
-    if model.ir_version >= 4:  # before that, every weight had to be listed as an input
-        for value in model.graph.inputs:
-            if value.is_initializer():
-                model.graph.initializers.pop(value.name or "").const_value = None
-
-
-def inferred(model: ir.Model) -> tuple[ir.Model, str | None]:
-    """A copy with its shapes filled in, and the fault, if one stopped that part of the way through."""
-    declared = model.clone()
-    _forget_doubts(declared)
-    while True:
-        copy, fault = declared.clone(), None
-        try:
-            infer_symbolic_shapes(copy, warn_on_missing=False, adopt_declared_symbols=False)
-        except (ShapeInferenceError, OpUsageError) as error:
-            fault = str(error).strip().partition("\n")[0]
-        if not _widen(declared, copy):
-            return copy, fault
-
-
-def _widen(declared: ir.Model, found: ir.Model) -> bool:
-    """Inference sees only a loop's first turn. Declare unknown each size that a turn may change, if there is any."""
-    changed = False
-    for (variable, _), (before, after) in zip(_carried(declared), _carried(found)):
-        sizes, next_sizes = list(before.shape or ()), dict(enumerate(after.shape or ()))
-        steady = [size if isinstance(size, int) and size == next_sizes.get(i) else None for i, size in enumerate(sizes)]
-        if any(isinstance(size, int) and kept is None for size, kept in zip(sizes, steady)):
-            variable.shape, changed = ir.Shape(steady), True
-    return changed
+            resize(value, axis, size)

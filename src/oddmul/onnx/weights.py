@@ -30,7 +30,7 @@ def stored(value: ir.Value) -> ir.TensorProtocol | None:
 def shape_of(value: ir.Value) -> tuple[int, ...] | None:
     """The shape of a weight, or None if `value` cannot be cut ahead of time."""
     if (tensor := stored(value)) is not None:
-        return tuple(tensor.shape.numpy())
+        return None if tensor.dtype == ir.DataType.STRING else tuple(tensor.shape.numpy())
     node = value.producer()
     if node is None or node.domain or node.op_type not in _TRANSPARENT:
         return None

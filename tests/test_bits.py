@@ -1,6 +1,8 @@
 import base64
 import copy
 import pickle
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -237,6 +239,25 @@ def test_pickles_only_its_own_bits(convention, rng):
     for part in bits, bits[:2], bits[0], bits[:0]:
         assert pickle.loads(pickle.dumps(part)) == copy.deepcopy(part) == part
     assert len(pickle.dumps(bits[:2])) < 500
+
+
+def test_a_pickled_matrix_of_tensors_opens_in_a_new_process():
+    stored = pickle.dumps(BitMatrix([1, 0, 1]).to(pytest.importorskip("torch").device("cpu")))
+    program = f"import pickle; print(pickle.loads({stored!r}).to_dense())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).startswith("tensor([1, 0, 1]")
+
+
+def test_signs_of_bits_are_the_bits():
+    assert BitMatrix.from_signs(BitMatrix([1, 0])) == BitMatrix([1, 0])
+
+
+def test_a_slice_that_was_copied_is_refused_as_out():
+    whole, eye = BitMatrix(np.zeros((80, 80))), np.eye(80)
+    for out in whole[:, 5:10], whole.T[5:10].T, whole[:, 5:10][:], whole[:, [5, 6, 7, 8, 9]]:
+        with pytest.raises(ValueError, match="was copied"):
+            om.gf2.matmul(eye, eye[:, :5], out=out)
+    om.gf2.matmul(eye, eye[:, :5], out=whole[:, 64:69])
+    same(whole, np.eye(80, k=64) * (np.arange(80) < 69))
 
 
 def test_opens_format_1_pickles():

@@ -4,7 +4,14 @@ import torch
 from holding import ORDERS, held, same
 
 from oddmul.binary import conv2d
-from oddmul.cpu import convolution
+from oddmul.cpu import convolution, narrow_convolution
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+@pytest.fixture(params=["patches", "narrow"])
+def path(request, monkeypatch):
+    monkeypatch.setattr(narrow_convolution, "suits", lambda *_: request.param == "narrow")
 
 
 def check(rng, shape, filters, hold=np.asarray, **settings):
@@ -23,14 +30,14 @@ def test_padding_counts_as_zero():
     same(conv2d(np.ones((1, 3, 3)), np.ones((1, 1, 3, 3)), padding=1), [[[4, 6, 4], [6, 9, 6], [4, 6, 4]]])
 
 
-def test_each_family(family, rng):
+def test_each_family(family, path, rng):
     check(rng, (2, 260, 9, 11), (37, 260, 3, 3), padding=1)
     check(rng, (2, 6, 9, 11), (12, 1, 3, 3), padding=2, groups=6)
 
 
 @pytest.mark.parametrize("hold", [np.asarray, channels_last])
-def test_any_settings(hold, rng):
-    for _ in range(60):
+def test_any_settings(hold, path, rng):
+    for _ in range(40):
         groups, channels, filters, batch = (
             int(rng.integers(1, 4)),
             rng.choice([1, 3, 8, 20, 64]),
@@ -46,17 +53,33 @@ def test_any_settings(hold, rng):
 
 
 @pytest.mark.parametrize("room", [1, 3000, 30_000])
-def test_patches_are_gathered_in_pieces(room, monkeypatch, rng):
+def test_images_are_taken_in_pieces(room, path, monkeypatch, rng):
+    monkeypatch.setattr(narrow_convolution, "_BLOCK", room)
+    narrow_convolution._plan.cache_clear()
     monkeypatch.setattr(convolution, "_PATCH_BYTES", room)
     check(rng, (5, 32, 15, 13), (10, 16, 3, 3), padding=1, groups=2)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_strides_and_out(order, rng):
+def test_strides_and_out(order, path, rng):
     check(rng, (2, 9, 5, 6), (7, 9, 2, 3), lambda x: held(x, order))
     out = held(np.zeros((1, 5, 2, 2)), order)
     assert conv2d(np.ones((1, 2, 3, 3)), -np.ones((5, 2, 2, 2)), out=out) is out
     same(out, np.full(out.shape, -8))
+
+
+def test_named_padding_and_large_filters(path, rng):
+    check(rng, (1, 2, 9, 70), (3, 2, 4, 2), padding="same", dilation=(1, 3))
+    check(rng, (1, 2, 5, 5), (3, 2, 2, 3), padding="valid")
+    check(rng, (1, 1, 130, 130), (1, 1, 127, 127), padding=63)
+
+
+def test_a_bad_value_leaves_out_alone(path):
+    x, out = np.ones((40, 1, 9, 9)), np.full((40, 1, 3, 3), 7)
+    x[-1, 0, -1, -1] = 0  # no filter reaches it
+    with pytest.raises(ValueError, match="holds 0"):
+        conv2d(x, np.ones((1, 1, 2, 2)), 3, out=out)
+    assert (out == 7).all()
 
 
 def test_tensors_and_empty_shapes():
@@ -75,7 +98,7 @@ def test_tensors_and_empty_shapes():
         (lambda x: conv2d(x, x, groups=2), ValueError, "groups is 2"),
         (lambda x: conv2d(x, x, dilation=2), ValueError, "smaller than a filter"),
         (lambda x: conv2d(x, x, stride=0), ValueError, "stride is 0"),
-        (lambda x: conv2d(x, x, padding="same"), TypeError, "padding is 'same'"),
+        (lambda x: conv2d(x, x, 2, "same"), ValueError, "padding is 'same'"),
         (lambda x: conv2d(x, x, padding=(1, 1, 1)), ValueError, "height and width"),
         (lambda x: conv2d(x, x, dtype="u1"), ValueError, "cannot hold"),
     ],

@@ -14,6 +14,8 @@ CASES = {
     "no samples": (lambda: BinaryLinear(9, 3), (0, 9)),
     "convolution": (lambda: BinaryConv2d(20, 12, 3, padding=1), (2, 20, 7, 9)),
     "groups": (lambda: BinaryConv2d(6, 9, (2, 3), (2, 1), (0, 2), 2, groups=3, bias=False), (6, 8, 8)),
+    "depthwise": (lambda: BinaryConv2d(4, 4, 3, padding="same", groups=4), (2, 4, 9, 40)),
+    "reflected": (lambda: BinaryConv2d(30, 9, (2, 3), 1, "same", 1, 1, True, "reflect"), (1, 30, 5, 6)),
 }
 
 
@@ -32,7 +34,9 @@ def by_definition(layer, x):
     bias = torch.zeros_like(layer.scale) if layer.bias is None else layer.bias
     if isinstance(layer, BinaryLinear):
         return functional.linear(x, weight) * layer.scale + bias
-    y = functional.conv2d(x, weight, None, layer.stride, layer.padding, layer.dilation, layer.groups)
+    names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
+    plain = torch.nn.Conv2d(**{name: getattr(layer, name) for name in names}, bias=False)
+    y = torch.func.functional_call(plain, {"weight": weight}, x)
     return y * layer.scale[:, None, None] + bias[:, None, None]
 
 
@@ -66,6 +70,38 @@ def test_checkpoints_load_either_way(case):
         for target in make(), freeze(make()):
             target.load_state_dict(torch.load(io.BytesIO(stored.getvalue())))
             assert torch.equal(target(x), layer(x))
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing():
+    for other in BinaryLinear(30, 4), BinaryLinear(25, 5):
+        layer = BinaryLinear(25, 4)
+        weight = layer.weight
+        with pytest.raises(RuntimeError, match="this layer needs"):
+            layer.load_state_dict(freeze(other).state_dict())
+        assert layer.weight is weight
+
+
+def test_converting_a_frozen_layer_keeps_its_bits(case):
+    make, layer, x = case
+    expected = by_definition(layer.double(), x.double())
+    assert torch.equal(freeze(layer).type(torch.float64)(x.double()), expected)
+    with torch.device("meta"):
+        empty = make()
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert torch.equal(empty(x.double()), layer(x.double()))
+
+
+def test_raw_operators_check_their_operands():
+    x, packed, ones = torch.ones(1, 20, 3, 3), torch.zeros(2, 1, 1, 3, dtype=torch.uint8), torch.ones(2)
+    moves = [1, 1, 1, 1, 0, 0, 0, 0]
+    assert (torch.ops.oddmul.binary_conv2d(x, packed, ones, ones, moves, 1) == -19).all()
+    for operands in (
+        (packed[..., :1], ones, ones, moves),
+        (packed, ones[:1], ones, moves),
+        (packed, ones, ones, [0] * 8),
+    ):
+        with pytest.raises(ValueError, match=r"fit|moves"):
+            torch.ops.oddmul.binary_conv2d(x, *operands, 1)
 
 
 def test_the_stored_form_of_packed_weights():

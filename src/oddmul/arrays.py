@@ -74,6 +74,14 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
     return x
 
 
+def to_memory(x: Any, name: str) -> Any:
+    """As `to_numpy`, but a tensor on a GPU stays there, as a kernel will find it in memory."""
+    if type(x) is np.ndarray or not on_gpu(x):
+        return to_numpy(x, name)
+    dtype_of(x, name)
+    return x.detach().resolve_neg()
+
+
 def _from_tensor(x: Any, name: str) -> np.ndarray:
     torch = sys.modules["torch"]
     require_cpu(x.device, name)
@@ -91,6 +99,11 @@ def _from_other(x: Any, name: str) -> np.ndarray:
         return np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
+
+
+def to_host(words: Any) -> np.ndarray:
+    """A tensor of integers on any device, as an array of unsigned ones."""
+    return words.numpy(force=True).view(f"u{words.itemsize}")
 
 
 def to_tensor(array: np.ndarray) -> Any:
@@ -185,6 +198,19 @@ def numeric_out(out: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = to_numpy(out, "out")
     require_writable(array, array.shape, shape)
     return array
+
+
+def overlap(x: Any, y: Any) -> bool:
+    """Whether the spans of memory of two arrays, or of two tensors, meet."""
+    if isinstance(x, np.ndarray):
+        return np.may_share_memory(x, y)
+    (a, b), (c, d) = _span(x), _span(y)
+    return a < d and c < b
+
+
+def _span(x: Any) -> tuple[int, int]:
+    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.data_ptr(), x.data_ptr() + length * x.itemsize
 
 
 def result_buffer(out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:

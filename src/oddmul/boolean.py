@@ -32,6 +32,10 @@ def closure(a: Any, reflexive: bool = False, *, progress: bool = False) -> BitMa
     a = as_bits(a, "a")
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; a graph is a square matrix")
+    if a._packed.device:
+        from oddmul.gpu import counts
+
+        return wrap(counts.closure(a._packed, bool(reflexive)), 2, True)
     with cpu.running(progress, len(a), a._tensor):
         graph = packing.copy(reachability.room(len(a)), a._packed)
         reachability.close(graph, bool(reflexive))

@@ -7,7 +7,7 @@ import numpy as np
 
 from oddmul import arrays, cpu
 from oddmul.bits import BitMatrix, product
-from oddmul.bits.matrix import as_bits, wrap
+from oddmul.bits.matrix import as_bits, require_host, wrap
 from oddmul.cpu import elimination, packing
 from oddmul.packed import Packed
 
@@ -29,6 +29,7 @@ def _matrix(a: Any) -> BitMatrix:
     bits = as_bits(a, "a")
     if bits.ndim != 2:
         raise ValueError(f"a has shape {bits.shape}; pass a matrix")
+    require_host(bits, "a")
     return bits
 
 
@@ -97,6 +98,7 @@ def solve(a: Any, b: Any, *, progress: bool = False) -> BitMatrix:
     Raises `np.linalg.LinAlgError` if there is none.
     """
     a, b = _matrix(a), as_bits(b, "b")
+    require_host(b, "b")
     if b.shape[:1] != a.shape[:1]:
         raise ValueError(f"a has shape {a.shape} and b has shape {b.shape}; they must have as many rows")
     solution = _solve(a, b._packed if b.ndim == 2 else b._packed.T, progress, "b is not a sum of its columns")

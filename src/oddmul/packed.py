@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,26 +14,34 @@ class Packed(NamedTuple):
     Bits past the end of a line may hold anything. Kernels never count them and never change them.
     """
 
-    words: np.ndarray  # unsigned, with any strides; more than two dimensions make a batch
+    words: Any  # of any strides: an unsigned array, where more dimensions make a batch, or a tensor on a GPU
     bits: int
     transposed: bool = False
     big: bool = False  # the first bit of a word is its highest
     flipped: bool = False  # the highest bit of each byte is stored inverted, as subtracting 128 leaves it
 
     @staticmethod
-    def empty(rows: int, columns: int) -> Packed:
+    def empty(rows: int, columns: int, device: Any = None) -> Packed:
+        if device:
+            return Packed.zeros(rows, columns, device)
         words = np.empty((rows, (columns + 7) // 8), np.uint8)
         if columns % 8:
             words[:, -1] = 0
         return Packed(words, columns)
 
     @staticmethod
-    def zeros(rows: int, columns: int) -> Packed:
-        return Packed(np.zeros((rows, (columns + 7) // 8), np.uint8), columns)
+    def zeros(rows: int, columns: int, device: Any = None) -> Packed:
+        library = sys.modules["torch"] if device else np
+        return Packed(library.zeros((rows, (columns + 7) // 8), dtype=library.uint8, device=device), columns)
 
     def empty_like(self) -> Packed:
         """Of the same shape, and lying the same way."""
-        return Packed.empty(len(self.words), self.bits)._replace(transposed=self.transposed)
+        return Packed.empty(len(self.words), self.bits, self.device)._replace(transposed=self.transposed)
+
+    @property
+    def device(self) -> Any:
+        """The GPU that holds it, if one does."""
+        return None if isinstance(self.words, np.ndarray) else self.words.device
 
     @property
     def shape(self) -> tuple[int, int]:

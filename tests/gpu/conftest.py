@@ -14,5 +14,5 @@ def gpu(monkeypatch):
     from stand_in import Device
 
     yield (device := Device(monkeypatch))
-    if os.environ.get("ODDMUL_TEST_COMPILE") == "all":
-        device.compile()
+    if targets := os.environ.get("ODDMUL_TEST_COMPILE"):
+        device.compile(**{} if targets == "all" else {"targets": targets.split(",")})

@@ -1,14 +1,16 @@
 """Two-dimensional convolution over ±1."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from oddmul import arrays, cpu
-from oddmul.binary.products import result_dtype
+from oddmul.binary.products import result_for
 from oddmul.bits import reading
-from oddmul.cpu import convolution
-from oddmul.cpu.convolution import Window
+from oddmul.cpu import convolution, narrow_convolution
+from oddmul.window import Window
 
 
 def pair(value: Any, name: str, lowest: int) -> tuple[int, int]:
@@ -19,36 +21,63 @@ def pair(value: Any, name: str, lowest: int) -> tuple[int, int]:
     return arrays.to_integer(values[0], name, lowest), arrays.to_integer(values[-1], name, lowest)
 
 
-def windows(
-    x: tuple[int, ...], weights: tuple[int, ...], stride: Any, padding: Any, dilation: Any, groups: int
-) -> list[Window]:
-    """Check the shapes and settings of a convolution, and say how it moves down and across."""
+def movement(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[int]:
+    """Check the settings, and list the two strides, dilations, paddings before and paddings after."""
+    stride, dilation = pair(stride, "stride", 1), pair(dilation, "dilation", 1)
+    if not isinstance(padding, str):
+        return [*stride, *dilation, *pair(padding, "padding", 0) * 2]
+    if padding != "valid" and (padding != "same" or stride != (1, 1)):
+        raise ValueError(f'padding is {padding!r}; pass numbers, "valid", or "same" with a stride of 1')
+    totals = [step * (count - 1) * (padding == "same") for step, count in zip(dilation, taps)]
+    return [*stride, *dilation, *(total // 2 for total in totals), *(total - total // 2 for total in totals)]
+
+
+def windows(sizes: Sequence[int], taps: Sequence[int], moves: list[int]) -> tuple[Window, Window]:
+    """Down, and across."""
+    return Window(sizes[0], taps[0], *moves[::2]), Window(sizes[1], taps[1], *moves[1::2])
+
+
+def check_shapes(x: tuple[int, ...], weights: tuple[int, ...], moves: list[int], groups: int) -> None:
     if len(x) not in (3, 4):
         raise ValueError(f"x has shape {x}; it must be (batch, channels, height, width), or one image of those")
-    if len(weights) != 4 or 0 in weights[2:]:
-        raise ValueError(f"weights has shape {weights}; it must be (filters, channels / groups, height, width)")
     if x[-3] != weights[1] * arrays.to_integer(groups, "groups", 1) or weights[0] % groups:
         raise ValueError(
             f"x has shape {x}, weights has shape {weights} and groups is {groups}; the groups must share out "
             f"the {weights[0]} filters evenly, and x needs {weights[1]} channels for each group"
         )
-    settings = pair(stride, "stride", 1), pair(padding, "padding", 0), pair(dilation, "dilation", 1)
-    result = list(map(Window, x[-2:], weights[2:], *settings))
-    if min(window.steps for window in result) < 1:
+    if 0 in x[-2:] or any(window.steps < 1 for window in windows(x[-2:], weights[2:], moves)):
         raise ValueError(f"x has shape {x}, which is smaller than a filter of shape {weights[2:]}; pad it")
-    return result
 
 
-def pack_channels(x: np.ndarray, groups: int, name: str, rule: str) -> np.ndarray:
-    """From values (items, channels, height, width) to bytes (items, groups, height, width, a group's channels / 8)."""
-    items, channels, height, width = x.shape
-    each, last = channels // groups, x.transpose(0, 2, 3, 1)
-    shape = items, groups, height, width, (each + 7) // 8
-    if last.flags.c_contiguous and each > 1:
-        bits = reading.pack(last.reshape(-1, each), x, name, rule)
-        return np.moveaxis(bits.words.reshape(items, height, width, groups, shape[-1]), 3, 1)
-    bits = reading.pack(x.reshape(items * channels, height * width), x, name, rule)
-    return convolution.channels_last(bits, items * groups, each).reshape(shape)
+def _kernels(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return convolution
+    from oddmul.gpu import convolution as on_gpu
+
+    return on_gpu
+
+
+def pack_filters(weights: Any, name: str, rule: str) -> Any:
+    """From values (filters, channels, height, width) to bytes (filters, height, width, channels / 8)."""
+    reading.require_signed(weights, name, rule)
+    packed = _kernels(weights).pack_channels(weights, 1, rule)
+    return reading.refuse(weights, name, rule) if packed is None else packed[:, 0]
+
+
+def convolve(x: Any, rule: str, filters: Any, groups: int, moves: list[int], out: Any, *affine: Any) -> None:
+    """Write the convolution of a batch with packed filters, optionally times a scale and plus a bias for each."""
+    reading.require_signed(x, "x", rule)
+    channels, kernels, both = x.shape[1] // groups, _kernels(x), windows(x.shape[2:], filters.shape[1:3], moves)
+    if 0 in out.shape or not channels:
+        out[...] = 0
+        return
+    if kernels is convolution and narrow_convolution.suits(channels, len(filters) // groups, *both):
+        kernels, images = narrow_convolution, convolution.pack_planes(x, rule)
+    else:
+        images = kernels.pack_channels(x, groups, rule)
+    if images is None:
+        reading.refuse(x, "x", rule)
+    kernels.conv2d(images, filters, channels, both, out, *affine)
 
 
 @arrays.untraced
@@ -70,17 +99,17 @@ def conv2d(
     (filters, channels / groups, height, width). The other options are as for `matmul`.
     """
     tensor = arrays.is_tensor(x) or arrays.is_tensor(weights)
-    x, weights = arrays.to_numpy(x, "x"), arrays.to_numpy(weights, "weights")
-    moves, terms = windows(x.shape, weights.shape, stride, padding, dilation, groups), int(np.prod(weights.shape[1:]))
-    shape = (*x.shape[:-3], len(weights), *(window.steps for window in moves))
-    array = None if out is None else arrays.numeric_out(out, shape)
-    dtype = result_dtype("signs", dtype, array, terms)
-    result = array if array is not None and array.flags.c_contiguous else np.empty(shape, dtype)
-    with cpu.running(progress, result.size * terms, tensor):
-        images = pack_channels(x if x.ndim == 4 else x[None], groups, "x", "units")
-        filters = pack_channels(weights, 1, "weights", "units")[:, 0]
-        if result.size and terms:
-            convolution.conv2d(images, np.ascontiguousarray(filters), weights.shape[1], moves, result)
-        else:
-            result[...] = 0
-    return arrays.deliver(result, out, array, tensor)
+    device = arrays.gpu_of(x=x, weights=weights, out=out) if tensor else None
+    x, weights = arrays.to_memory(x, "x"), arrays.to_memory(weights, "weights")
+    if weights.ndim != 4 or 0 in weights.shape[2:]:
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}; it must be (filters, channels / groups, height, width)"
+        )
+    moves, terms = movement(weights.shape[2:], stride, padding, dilation), math.prod(weights.shape[1:])
+    check_shapes(tuple(x.shape), tuple(weights.shape), moves, groups)
+    shape = *x.shape[:-3], len(weights), *(w.steps for w in windows(x.shape[-2:], weights.shape[2:], moves))
+    result, deliver = result_for("signs", shape, dtype, out, terms, tensor, x, weights)
+    with cpu.running(progress and not device, math.prod(shape) * terms, tensor):
+        images, batch = (x, result) if x.ndim == 4 else (x[None], result[None])
+        convolve(images, "units", pack_filters(weights, "weights", "units"), groups, moves, batch)
+    return deliver()

@@ -4,14 +4,15 @@ Each takes `dtype=` for the result, refused if it cannot hold every possible val
 strides to write into; and `progress=True`, for a progress bar.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from oddmul import arrays, cpu
 from oddmul.bits import BitMatrix
-from oddmul.bits.matrix import as_bits
+from oddmul.bits.matrix import as_bits, gpu_of
 from oddmul.cpu import counts
 from oddmul.packed import Packed
 
@@ -63,10 +64,26 @@ def _compare(metric: str, x: Any, y: Any, dtype: Any, out: Any, progress: bool) 
     return _count(metric, x, y, y._packed, x.shape[:-1] + y.shape[:-1], dtype, out, progress)
 
 
-def result_dtype(metric: str, dtype: Any, out: np.ndarray | None, bits: int) -> np.dtype:
-    dtype = arrays.to_dtype(dtype) if dtype is not None else _USUAL[metric] if out is None else out.dtype
-    if out is not None and out.dtype != dtype:
-        raise TypeError(f"out has dtype {out.dtype}, but dtype is {dtype}; leave dtype out, or make them agree")
+def result_for(
+    metric: str, shape: tuple, dtype: Any, out: Any, bits: int, tensor: bool, *inputs: Any
+) -> tuple[Any, Callable[[], Any]]:
+    """Where a kernel may write, beside `inputs`, and a function that then gives what the user is to get."""
+    if isinstance(inputs[0], np.ndarray):
+        array = None if out is None else arrays.numeric_out(out, shape)
+        dtype = _result_dtype(metric, dtype, None if array is None else array.dtype, bits)
+        result = arrays.result_buffer(array, shape, dtype, *inputs)
+        return result, partial(arrays.deliver, result, out, array, tensor)
+    from oddmul.gpu import tensors
+
+    dtype = _result_dtype(metric, dtype, None if out is None else tensors.checked_out(out, shape), bits)
+    buffer = tensors.result_buffer(out, shape, dtype, *inputs)
+    return buffer, partial(tensors.deliver, buffer, out)
+
+
+def _result_dtype(metric: str, dtype: Any, of_out: np.dtype | None, bits: int) -> np.dtype:
+    dtype = arrays.to_dtype(dtype) if dtype is not None else _USUAL[metric] if of_out is None else of_out
+    if of_out is not None and of_out != dtype:
+        raise TypeError(f"out has dtype {of_out}, but dtype is {dtype}; leave dtype out, or make them agree")
     _check_dtype(metric, dtype, bits)
     return dtype
 
@@ -91,9 +108,14 @@ def _count(
 ) -> Any:
     """`rows` is the second operand, as one row for each column of the result."""
     (m, k), n = x._packed.shape, rows.shape[0]
-    array = None if out is None else arrays.numeric_out(out, shape)
-    dtype = result_dtype(metric, dtype, array, k)
-    result, tensor = arrays.result_buffer(array, shape, dtype, x._packed.words, rows.words), x._tensor or y._tensor
-    with cpu.running(progress, m * n * k, tensor):
-        counts.count(metric, x._packed, rows, result.reshape(m, n))
-    return arrays.deliver(result, out, array, tensor)
+    tensor = x._tensor or y._tensor
+    device = gpu_of(**dict(zip("ab" if metric == "signs" else "xy", (x, y))), out=out) if tensor else None
+    result, deliver = result_for(metric, shape, dtype, out, k, tensor, x._packed.words, rows.words)
+    if device:
+        from oddmul.gpu.counts import count
+
+        count(metric, x._packed, rows, result.view(m, n))
+    else:
+        with cpu.running(progress, m * n * k, tensor):
+            counts.count(metric, x._packed, rows, result.reshape(m, n))
+    return deliver()

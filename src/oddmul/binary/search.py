@@ -7,12 +7,25 @@ import numpy as np
 
 from oddmul import arrays, cpu
 from oddmul.binary.products import as_rows
+from oddmul.bits.matrix import gpu_of
 from oddmul.cpu import search
 from oddmul.packed import Packed
 
 
+def _run(name: str, progress: bool, work: int, tensor: bool, tanimoto: bool, queries: Packed, *rest: Any) -> list:
+    """Call a back end's search, whose first result is its keys, and give what the user is to get."""
+    if queries.device:
+        from oddmul.gpu import search as on_gpu
+
+        keys, *places = getattr(on_gpu, name)(tanimoto, queries, *rest)
+        return [keys.abs() if tanimoto else keys.int(), *places]
+    with cpu.running(progress, work, tensor):
+        keys, *places = getattr(search, name)(tanimoto, queries, *rest)
+    return [arrays.outward(x, tensor) for x in (_scores(keys, tanimoto, queries.shape[1]), *places)]
+
+
 def _scores(keys: np.ndarray, tanimoto: bool, bits: int) -> np.ndarray:
-    return np.abs(keys, out=keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
+    return np.abs(keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
 
 
 @arrays.untraced
@@ -31,11 +44,11 @@ def nearest(queries: Any, database: Any, k: int, metric: str = "hamming", *, pro
     (m, bits), n, k = queries._packed.shape, database._packed.shape[0], arrays.to_integer(k, "k", 0)
     if k > n:
         raise ValueError(f"k is {k}, but the database has only {n} rows")
-    tensor = queries._tensor or database._tensor
-    with cpu.running(progress, m * n * bits, tensor):
-        keys, indices = search.nearest(metric == "tanimoto", queries._packed, database._packed, k)
-    scores, shape = _scores(keys, metric == "tanimoto", bits), (*queries.shape[:-1], k)
-    return arrays.outward(scores.reshape(shape), tensor), arrays.outward(indices.reshape(shape), tensor)
+    if tensor := queries._tensor or database._tensor:
+        gpu_of(queries=queries, database=database)
+    operands = metric == "tanimoto", queries._packed, database._packed, k
+    scores, indices = _run("nearest", progress, m * n * bits, tensor, *operands)
+    return (scores, indices) if queries.ndim == 2 else (scores[0], indices[0])
 
 
 @arrays.untraced
@@ -65,17 +78,10 @@ def within(
         raise ValueError(f"{name} is {limit}; pass a number from 0 to {top}")
     matrices = as_rows(queries=queries) if database is None else as_rows(queries=queries, database=database)
     tensor, bits = any(x._tensor for x in matrices), matrices[0].shape[-1]
+    device = gpu_of(**dict(zip(("queries", "database"), matrices)))
     # Rows of no bits score as rows of one zero do.
-    first, *second = (x._packed if bits else Packed.zeros(x._packed.shape[0], 1) for x in matrices)
+    first, *second = (x._packed if bits else Packed.zeros(x._packed.shape[0], 1, device) for x in matrices)
     work = first.shape[0] * bits * (second[0].shape[0] if second else first.shape[0] // 2)
-    nothing = [np.empty(0, dtype) for dtype in (np.int64, np.int64, np.float64)]
-    with cpu.running(progress, work, tensor):
-        slabs = search.within(
-            tanimoto, first, second[0] if second else None, -float(limit) if tanimoto else float(limit)
-        )
-        rows, columns, keys = map(np.concatenate, zip(nothing, *slabs))
-    return (
-        arrays.outward(rows, tensor),
-        arrays.outward(columns, tensor),
-        arrays.outward(_scores(keys, tanimoto, bits), tensor),
-    )
+    operands = tanimoto, first, second[0] if second else None, -float(limit) if tanimoto else float(limit)
+    scores, rows, columns = _run("within", progress, work, tensor, *operands)
+    return rows, columns, scores

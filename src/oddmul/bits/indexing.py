@@ -1,64 +1,82 @@
 """NumPy's indexing, on packed bits."""
 
 import operator
+import sys
 from typing import Any
 
 import numpy as np
 
 from oddmul import arrays
-from oddmul.cpu import packing
+from oddmul.bits import backends
 from oddmul.packed import Packed
 
-Selection = range | np.ndarray  # an array of no dimensions picks one row or column, and drops the axis
+# A range, or positions that live where the bits do. With no dimensions they pick one row or column, and drop the axis.
+Selection = Any
 
 
-def _selection(key: Any, size: int, axis: int) -> Selection:
+def _library(bits: Packed) -> Any:
+    return sys.modules["torch"] if bits.device else np
+
+
+def _selection(bits: Packed, key: Any, size: int, axis: int) -> Selection:
     if isinstance(key, slice):
         return range(size)[key]
     if key is None or isinstance(key, bool):
         raise IndexError(f"a BitMatrix cannot be indexed with {key}")
-    picks = np.asarray(operator.index(key)) if isinstance(key, int) else arrays.to_numpy(key, "an index")
-    if picks.dtype == bool:
+    library = _library(bits)
+    if bits.device and arrays.on_gpu(key):
+        arrays.gpu_of(matrix=bits.words, index=key)
+        picks, kind = key, arrays.dtype_of(key, "an index").kind
+        picks = picks.long() if kind in "iu" else picks
+    else:
+        picks = np.asarray(operator.index(key)) if isinstance(key, int) else arrays.to_numpy(key, "an index")
+        kind = picks.dtype.kind
+    if kind == "b":
         if picks.shape != (size,):
-            raise IndexError(f"a mask of shape {picks.shape} does not fit axis {axis}, which has size {size}")
-        return np.flatnonzero(picks)
-    if picks.size and picks.dtype.kind not in "iu":
+            raise IndexError(f"a mask of shape {tuple(picks.shape)} does not fit axis {axis}, which has size {size}")
+        return library.argwhere(library.asarray(picks, device=bits.device))[:, 0]
+    if 0 not in picks.shape and kind not in "iu":
         raise IndexError(f"an index has dtype {picks.dtype}; use integers, slices or boolean masks")
     if (outside := (picks >= size) | (picks < -size)).any():
         raise IndexError(f"index {picks[outside][0]} is out of bounds for axis {axis}, which has size {size}")
-    return np.asarray(picks.astype(np.intp) % max(size, 1))
+    picks = picks.astype(np.intp) if isinstance(picks, np.ndarray) else picks.long()
+    return library.asarray(picks % max(size, 1), device=bits.device)
 
 
-def _bits_at(bits: Packed, rows: Any, columns: Any) -> np.ndarray:
-    """Zeros and ones at these places, which broadcast."""
+def _bits_at(bits: Packed, rows: Any, columns: Any) -> Any:
+    """Booleans at these places, which broadcast."""
+    library, size = _library(bits), 8 * bits.words.itemsize
     lines, places = (columns, rows) if bits.transposed else (rows, columns)
-    size = 8 * bits.words.itemsize
     shift = size - 1 - places % size if bits.big else places % size
-    ones = bits.words[lines, places // size] >> np.asarray(shift, np.uint8) & 1
-    return np.asarray(ones != (shift == 7) if bits.flipped else ones != 0)
+    ones = bits.words[lines, places // size] >> library.asarray(shift, dtype=library.uint8, device=bits.device) & 1
+    return library.asarray(ones != (shift == 7) if bits.flipped else ones != 0, device=bits.device)
+
+
+def _listed(bits: Packed, picks: Selection) -> Any:
+    if not isinstance(picks, range):
+        return picks.reshape(-1)
+    return picks.start + picks.step * _library(bits).arange(len(picks), device=bits.device)
 
 
 def _take_rows(bits: Packed, picks: Selection) -> Packed:
     """A view where that is possible."""
     if not bits.transposed:
-        if isinstance(picks, range):
+        if isinstance(picks, range) and (picks.step > 0 or not bits.device):  # no tensor runs backward
             stop = picks.stop if picks.stop >= 0 else None
             return bits._replace(words=bits.words[picks.start : stop : picks.step] if picks else bits.words[:0])
-        return bits._replace(words=bits.words[picks.reshape(-1)])
+        return bits._replace(words=bits.words[_listed(bits, picks)])
     if isinstance(picks, range) and picks.step == 1 and picks:
         skipped = picks.start % (8 * bits.words.itemsize)
         span = bits.rows(picks.start - skipped, picks.stop)
-        return packing.by_rows(span).rows(skipped, skipped + len(picks)) if skipped else span
-    picks = np.arange(picks.start, picks.stop, picks.step) if isinstance(picks, range) else picks.reshape(-1)
+        return backends.by_rows(span).rows(skipped, skipped + len(picks)) if skipped else span
+    picks = _listed(bits, picks)
     if 64 * len(picks) > bits.bits:
-        return _take_rows(packing.by_rows(bits), picks)
-    return _pack(_bits_at(bits, picks[:, None], np.arange(len(bits.words))))
+        return _take_rows(backends.by_rows(bits), picks)
+    return _pack(_bits_at(bits, picks[:, None], _listed(bits, range(len(bits.words)))))
 
 
-def _pack(ones: np.ndarray) -> Packed:
-    packed = packing.pack(ones, "bits")
-    assert packed is not None
-    return packed
+def _pack(ones: Any) -> Packed:
+    return backends.packing(ones).pack(ones, "bits")
 
 
 def select(bits: Packed, ndim: int, key: Any) -> tuple[Packed, int] | int:
@@ -70,14 +88,16 @@ def select(bits: Packed, ndim: int, key: Any) -> tuple[Packed, int] | int:
         raise IndexError(f"{given} indices are too many for a BitMatrix with ndim {ndim}")
     keys[gap : gap + 1] = [slice(None)] * (ndim - given)
     keys = [0] * (2 - ndim) + keys
-    rows, columns = (_selection(each, size, axis + ndim - 2) for axis, (each, size) in enumerate(zip(keys, bits.shape)))
+    rows, columns = (
+        _selection(bits, each, size, axis + ndim - 2) for axis, (each, size) in enumerate(zip(keys, bits.shape))
+    )
     ranks = [1 if isinstance(picks, range) else picks.ndim for picks in (rows, columns)]
-    if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
+    if not (isinstance(rows, range) or isinstance(columns, range)):
         if ranks == [2, 2] and rows.shape[1] == columns.shape[0] == 1:  # as np.ix_ gives
             ranks = [1, 1]
         elif max(ranks) <= 2:
             ones = _bits_at(bits, rows, columns)
-            return (_pack(np.atleast_2d(ones)), ones.ndim) if ones.ndim else int(ones)
+            return (_pack(_library(bits).atleast_2d(ones)), ones.ndim) if ones.ndim else int(ones)
     if sum(ranks) > 2 or max(ranks) > 1:
         raise IndexError("a BitMatrix has at most two dimensions; index it with vectors, or with np.ix_")
     if bits.transposed:  # whole lines first, which is cheap

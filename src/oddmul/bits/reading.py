@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oddmul import arrays
+from oddmul.bits import backends
 from oddmul.cpu import packing
 from oddmul.packed import Packed
 
@@ -24,35 +25,46 @@ def _refuse(name: str, value: Any, place: Any, rule: str) -> NoReturn:
     raise ValueError(f"{name} holds {value} at {tuple(map(int, place))}; {_ADVICE[rule]}")
 
 
-def _as_matrix(array: np.ndarray, name: str) -> np.ndarray:
+def _as_matrix(array: Any, name: str) -> Any:
     if array.ndim > 2:
-        raise ValueError(f"{name} has shape {array.shape}; bits come as a matrix or a vector, so reshape it")
-    return array if array.ndim == 2 else array.reshape(1, array.size)
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; bits come as a matrix or a vector, so reshape it")
+    return array if array.ndim == 2 else array[(None,) * (2 - array.ndim)]
 
 
 def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
     """One value an element. The rule is one of `packing.pack`'s."""
     if rule == "bits" and arrays.is_sparse(values):
         return _read_sparse(values, name), values.ndim
-    array = arrays.to_numpy(values, name)
-    return pack(_as_matrix(array, name), array, name, rule), array.ndim
+    array = arrays.to_memory(values, name)
+    require_signed(array, name, rule)
+    packed = backends.packing(array).pack(_as_matrix(array, name), rule)
+    return refuse(array, name, rule) if packed is None else packed, array.ndim
 
 
-def pack(matrix: np.ndarray, original: np.ndarray, name: str, rule: str) -> Packed:
-    """Pack `matrix`, which holds the values of the user's `original`, or say where that breaks the rule."""
-    if rule != "bits" and matrix.dtype.kind == "b":
+def _dtype(memory: Any, name: str) -> np.dtype:
+    return memory.dtype if isinstance(memory, np.ndarray) else arrays.dtype_of(memory, name)
+
+
+def require_signed(values: Any, name: str, rule: str) -> None:
+    if rule != "bits" and _dtype(values, name).kind == "b":
         raise TypeError(
             f"{name} holds booleans, which have no sign; pass BitMatrix({name}) for True as +1, False as -1"
         )
-    if (packed := packing.pack(matrix, rule)) is not None:
-        return packed
-    for start in range(0, original.size, 1 << 20):  # look for the culprit a piece at a time
-        piece = original.flat[start : start + (1 << 20)]
-        if piece.dtype == arrays.BFLOAT16:
+
+
+def refuse(values: Any, name: str, rule: str) -> NoReturn:
+    """Say where `values` breaks the rule, as a kernel has found that it does."""
+    on_host = isinstance(values, np.ndarray)
+    flat = values.flat if on_host else values.flatten()
+    for start in range(0, len(flat), 1 << 20):  # look for the culprit a piece at a time
+        piece = flat[start : start + (1 << 20)]
+        if on_host and piece.dtype == arrays.BFLOAT16:
             piece = (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        bad = np.isnan(piece) if rule == "signs" else (piece != 1) & (piece != (0 if rule == "bits" else -1))
+        wide = piece if on_host else piece.double()  # torch would take -1 as the largest unsigned number
+        bad = wide != wide if rule == "signs" else (wide != 1) & (wide != (0 if rule == "bits" else -1))
         if bad.any():
-            _refuse(name, piece[bad.argmax()], np.unravel_index(start + bad.argmax(), original.shape), rule)
+            first = int((bad * 1).argmax())
+            _refuse(name, piece[first], np.unravel_index(start + first, tuple(values.shape)), rule)
     raise ValueError(f"{name} changed while it was being read")
 
 
@@ -92,21 +104,25 @@ def read_packed(data: Any, bitorder: str, nbits: int | None, offset: int | None)
     big = is_big(bitorder)
     if isinstance(data, list | tuple):
         raise TypeError("data is a list, which does not say how wide its words are; pass np.array(data, np.uint8)")
-    array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else arrays.to_numpy(data, "data")
-    if array.dtype.kind not in "iu":
+    array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else arrays.to_memory(data, "data")
+    dtype = _dtype(array, "data")
+    if dtype.kind not in "iu":
         raise TypeError(
-            f"data has dtype {array.dtype}; packed bits are integers. For one value an element, use BitMatrix(data)"
+            f"data has dtype {dtype}; packed bits are integers. For one value an element, use BitMatrix(data)"
         )
     if array.ndim == 0:
         raise ValueError("data is a scalar; pass a vector or a matrix of packed words")
-    if array.dtype == np.int8 and offset not in (0, 128):
+    if dtype == np.int8 and offset not in (0, 128):
         raise ValueError(
             f"data is int8 and offset is {offset!r}. Pass offset=128 if it holds packed bytes minus 128, as "
             "sentence-transformers' `binary` does, or offset=0 if it holds the bytes themselves"
         )
-    if array.dtype != np.int8 and offset not in (None, 0):
-        raise ValueError(f"offset is {offset!r}, but data has dtype {array.dtype}; only int8 data has an offset")
-    words = _as_matrix(array, "data").view(f"{array.dtype.byteorder}u{array.itemsize}")
+    if dtype != np.int8 and offset not in (None, 0):
+        raise ValueError(f"offset is {offset!r}, but data has dtype {dtype}; only int8 data has an offset")
+    if isinstance(array, np.ndarray):
+        words = _as_matrix(array, "data").view(f"{dtype.byteorder}u{dtype.itemsize}")
+    else:  # torch can do little with its wide unsigned types
+        words = _as_matrix(array, "data").view(arrays.torch_dtype(np.dtype(f"i{dtype.itemsize}".replace("i1", "u1"))))
     size = 8 * words.itemsize
     bits = size * words.shape[1] if nbits is None else arrays.to_integer(nbits, "nbits", 0)
     if bits > size * words.shape[1]:

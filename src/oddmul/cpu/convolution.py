@@ -1,89 +1,164 @@
 """±1 convolution as a batch of bit products: filters, a row each, against the packed patches of an image."""
 
-from typing import NamedTuple
+import operator
+from functools import lru_cache
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from oddmul.cpu import counts, sinks
-from oddmul.cpu.packing import by_rows
-from oddmul.cpu.views import layout
+from oddmul import spill
+from oddmul.cpu import counts, packing, sinks, threads
+from oddmul.cpu.compile import kernel
+from oddmul.cpu.staging import BOOL, BYTE, INDEX, WORD, Variable, branches, chunks, constant, index, loop, perform
+from oddmul.cpu.vector import fold_lanes, popcount
+from oddmul.cpu.views import Arguments, Layout, layout
 from oddmul.packed import Packed
+from oddmul.window import Window
 
 _PATCH_BYTES = 1 << 23  # gathered at a time
 SPARE = 64  # elements that a kernel may read past the end of a vector
+_COUNT = np.dtype("int32")
 
 
-class Window(NamedTuple):
-    """How a filter moves along one axis."""
-
-    size: int  # of the input
-    taps: int
-    stride: int
-    padding: int
-    dilation: int
-
-    @property
-    def steps(self) -> int:
-        return (self.size + 2 * self.padding - self.dilation * (self.taps - 1) - 1) // self.stride + 1
-
-    def outside(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct sets of taps that fall in the padding, and which one each step has."""
-        places = np.arange(self.steps)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.padding
-        masks = (places < 0) | (places >= self.size)
-        changes = np.append(True, (masks[1:] != masks[:-1]).any(1))
-        return masks[changes], changes.cumsum() - 1
+def _turned(bits: Packed) -> np.ndarray:
+    rows, columns = bits.shape
+    words = spill.empty((rows, (columns + 7) // 8), BYTE, bits.words)
+    words[:, -1:] = 0
+    return packing.copy(Packed(words, columns), bits).words
 
 
-def channels_last(bits: Packed, items: int, channels: int) -> np.ndarray:
-    """From a row for each channel of each item to bytes of shape (items, columns, channels / 8), padded with zeros."""
-    words, size = by_rows(bits).words, (channels + 7) // 8
-    if channels % 8:
-        padded = np.zeros((items, 8 * size, words.shape[1]), np.uint8)
-        padded[:, :channels] = words.reshape(items, channels, words.shape[1])
-        words = padded.reshape(items * 8 * size, words.shape[1])
-    return by_rows(Packed(words, bits.shape[1]).T).words.reshape(bits.shape[1], items, size).swapaxes(0, 1)
+def _pack(x: np.ndarray, lines: int, rule: str) -> np.ndarray | None:
+    """Rows of bytes, from the values of `x` in C order."""
+    if not x.flags.c_contiguous:
+        source, x = x, spill.empty(x.shape, x.dtype, x)
+        x[...] = source
+    bits = packing.pack(x.reshape(lines, x.size // max(lines, 1)), rule)
+    return None if bits is None else _turned(bits) if bits.transposed else bits.words
+
+
+def pack_planes(x: np.ndarray, rule: str) -> np.ndarray | None:
+    """A row of bytes for each channel of each item, or None if a value breaks the rule."""
+    return _pack(x, x.shape[0] * x.shape[1], rule)
+
+
+def pack_channels(x: np.ndarray, groups: int, rule: str) -> np.ndarray | None:
+    """From values (items, channels, height, width) to bytes (items, groups, height, width, a group's channels / 8)."""
+    items, channels, height, width = x.shape
+    each, last = channels // groups, x.transpose(0, 2, 3, 1)
+    size, members = (each + 7) // 8, items * groups
+    if last.flags.c_contiguous and each > 1:
+        words = _pack(last, members * height * width, rule)
+        return None if words is None else words.reshape(items, height, width, groups, size).transpose(0, 3, 1, 2, 4)
+    if (words := pack_planes(x, rule)) is None:
+        return None
+    if each % 8:
+        padded = spill.empty((members, 8 * size, words.shape[1]), BYTE, words)
+        padded[:, :each], padded[:, each:] = words.reshape(members, each, words.shape[1]), 0
+        words = padded.reshape(members * 8 * size, words.shape[1])
+    words = _turned(Packed(words, height * width).T)
+    return words.reshape(height, width, items, groups, size).transpose(2, 3, 0, 1, 4)
+
+
+@lru_cache(maxsize=256)
+def _edges(window: Window) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct runs of taps that fall inside the input, as first and stop, and which one each step has."""
+    start = window.padding - np.arange(window.steps, dtype=INDEX) * window.stride
+    runs = np.stack([-(-edge // window.dilation) for edge in (start, start + window.size)], 1).clip(0, window.taps)
+    changes = np.append(True, (runs[1:] != runs[:-1]).any(1))
+    return runs[changes], changes.cumsum(dtype=INDEX) - 1
+
+
+def _offsets() -> None:
+    """Padding is read as -1, so its taps take away their weights; and spare bits agree, so each adds 1. Undo both."""
+    arguments = Arguments()
+    filters, out = arguments.matrix(Layout(BYTE, 4, True, False)), arguments.pointer(_COUNT)
+    sums = arguments.matrix(Layout(INDEX, 2, True, False))  # of the weights above and to the left of each corner
+    down, across = (arguments.matrix(Layout(INDEX, 2, True, False)) for _ in range(2))
+    channels, (count, high, wide, size) = arguments.integer(), filters.shape
+    for each in loop(0, count):
+        for y in loop(0, high):
+            taps, so_far = filters.member(each * high + y), Variable(0)
+            for x in loop(0, wide):
+                for byte, rest in chunks(0, size, 16):
+                    so_far.value += 2 * index(
+                        fold_lanes(operator.add, popcount(taps.load(x, byte, 16, rest).view(WORD)))
+                    )
+                so_far.value -= channels
+                sums.at(y + 1, x + 1).store(sums.at(y, x + 1).load() + so_far.value)
+        whole = sums.at(high, wide).load() - high * wide * (8 * size - channels)
+        for i in loop(0, down.rows):
+            for j in loop(0, across.rows):
+                a, b, c, d = (
+                    sums.at(down.at(i, y).load(), across.at(j, x).load()).load() for y in (0, 1) for x in (0, 1)
+                )
+                out[(each * down.rows + i) * across.rows + j] = (whole - (a - b - c + d)).astype(_COUNT)
+
+
+def _gather(size: int) -> None:
+    """Patches for some rows of results, with zeros for padding, and the kind of edge that each one meets."""
+    arguments = Arguments()
+    images, to = arguments.matrix(Layout(BYTE, 5, True, False)), arguments.pointer(BYTE)
+    kinds, row_kinds, column_kinds = (arguments.pointer(INDEX) for _ in range(3))
+    down, across = (Window._make(arguments.integers(6)) for _ in range(2))
+    first, rows, columns, each_row, per_task = arguments.integers(5)
+    length, groups, steady = index(size), images.shape[1], constant(0, BOOL)
+    for item in loop(*arguments.span(per_task, images.shape[0] * groups * rows)):
+        member, row = item // rows, item % rows
+        image = images.data + (member // groups * images.strides[0] + member % groups * images.strides[1])
+        for j in loop(0, columns * index(member == 0)):
+            kinds[row * columns + j] = row_kinds[first + row] * each_row + column_kinds[j]
+        for i in loop(0, down.taps):
+            y = (first + row) * down.stride + i * down.dilation - down.padding
+            for j in loop(0, across.taps):
+                for column in loop(0, columns):
+                    x = column * across.stride + j * across.dilation - across.padding
+                    patch = to + (((item * columns + column) * down.taps + i) * across.taps + j) * size
+                    for inside in branches((y >= 0) & (y < down.size) & (x >= 0) & (x < across.size), likely=True):
+                        if inside:
+                            pixel = image + (y * images.strides[2] + x * images.strides[3])
+                            perform("llvm.memcpy", patch, pixel, length, steady)
+                        else:
+                            perform("llvm.memset", patch, constant(0, BYTE), length, steady)
 
 
 def conv2d(
-    images: np.ndarray, filters: np.ndarray, channels: int, windows: list[Window], out: np.ndarray, *affine: np.ndarray
+    images: np.ndarray,
+    filters: np.ndarray,
+    channels: int,
+    windows: tuple[Window, Window],
+    out: np.ndarray,
+    *affine: np.ndarray,
 ) -> None:
-    """Write `out`, which is C-contiguous, optionally times a scale and plus a bias for each filter.
+    """Write `out`, optionally times a scale and plus a bias for each filter.
 
     `images` has shape (batch, groups, height, width, bytes) and `filters` (filters, height, width, bytes), where the
     bytes hold the `channels` of a group and then zeros.
     """
-    (batch, groups, _, _, size), (down, across) = images.shape, windows
-    # Padding is read as -1, so its taps took away their weights. Spare bits agree on both sides, and added 1.
-    (row_masks, row_kinds), (column_masks, column_kinds) = down.outside(), across.outside()
-    masks = (row_masks[:, None, :, None] | column_masks[:, None, :]).reshape(-1, down.taps * across.taps)
-    sums = 2 * np.bitwise_count(filters).sum(-1, np.int32).reshape(len(filters), -1) - channels
-    offsets = np.einsum("ft,kt->fk", sums, masks.astype(np.int32), order="C") - masks.shape[1] * (8 * size - channels)
-    kinds = np.append(row_kinds[:, None] * len(column_masks) + column_kinds, np.zeros(SPARE, np.int64))
+    (batch, groups, _, _, size), (down, across), filters = images.shape, windows, np.ascontiguousarray(filters)
+    (row_runs, row_kinds), (column_runs, column_kinds), (high, wide) = _edges(down), _edges(across), out.shape[2:]
+    offsets = np.empty((len(filters), len(row_runs) * len(column_runs)), _COUNT)
+    sums = np.zeros((down.taps + 1, across.taps + 1), INDEX)
+    threads.run(kernel(_offsets), (filters, offsets, sums, row_runs, column_runs), (channels,))
 
-    padded = np.zeros((batch, groups, *(w.size + 2 * w.padding for w in windows), size), np.uint8)
-    padded[:, :, down.padding : down.padding + down.size, across.padding : across.padding + across.size] = images
-    pixels = padded.view(f"V{size}")[..., 0]
-    steps, taps = (
-        [stride * x for stride, x in zip(pixels.strides[2:], by)]
-        for by in ((down.stride, across.stride), (down.dilation, across.dilation))
-    )
-    shape = batch, groups, down.steps, across.steps, down.taps, across.taps
-    patches = as_strided(pixels, shape, (*pixels.strides[:2], *steps, *taps))
-
-    row_bytes = down.taps * across.taps * size
-    rows = max(1, _PATCH_BYTES // (groups * across.steps * row_bytes))
-    together = max(1, rows // down.steps)
-    weights, results = filters.reshape(groups, -1, row_bytes), out.reshape(batch, groups, len(filters) // groups, -1)
+    row_bytes, direct = down.taps * across.taps * size, out.strides[2] == wide * out.strides[3]
+    rows = max(1, _PATCH_BYTES // (wide * (groups * row_bytes + (8 if direct else out.itemsize * len(filters)))))
+    together, weights = max(1, rows // high), filters.reshape(1, groups, -1, row_bytes)
     for first in range(0, batch, together):
-        for row in range(0, down.steps, rows):
-            some = np.ascontiguousarray(patches[first : first + together, :, row : row + rows])
-            right = some.reshape(len(some), groups, -1, down.taps * across.taps).view(np.uint8)
-            left = np.broadcast_to(weights, (len(some), *weights.shape))
-            part = results[first : first + together, :, :, row * across.steps : (row + rows) * across.steps]
-            arrays = part, offsets, kinds[row * across.steps :], *affine
-            operands = Packed(left, 8 * row_bytes), Packed(right, 8 * row_bytes)
-            counts.feed(sinks.Features, (layout(part), bool(affine)), arrays, *operands, members=len(some) * groups)
+        for row in range(0, high, rows):
+            some, wanted = images[first : first + together], out[first : first + together, :, row : row + rows]
+            count, seconds = wanted.shape[2] * wide, wanted.size / len(filters) * groups * (row_bytes + 200) * 1e-10
+            patches, kinds = np.empty((len(some), groups, count, row_bytes), BYTE), np.zeros(count + SPARE, INDEX)
+            per_task, tasks = threads.share(len(some) * groups * wanted.shape[2], seconds)
+            integers = *down, *across, row, wanted.shape[2], wide, len(column_runs), per_task
+            threads.run(
+                kernel(_gather, size), (some, patches, kinds, row_kinds, column_kinds), integers, tasks, seconds
+            )
+            results = wanted if direct else np.empty(wanted.shape, out.dtype)
+            part = results.reshape(len(some), groups, -1, count)
+            left = weights if len(some) == 1 else np.broadcast_to(weights, (len(some), *weights.shape[1:]))
+            arrays, x, y = (part, offsets, kinds, *affine), Packed(left, 8 * row_bytes), Packed(patches, 8 * row_bytes)
+            counts.feed(sinks.Features, (layout(part), bool(affine)), arrays, x, y, members=len(some) * groups)
+            if not direct:
+                wanted[...] = results
 
 
 def linear(x: Packed, weights: Packed, out: np.ndarray, *affine: np.ndarray) -> None:

@@ -8,24 +8,24 @@ from oddmul.cpu import counts, sinks, threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.sinks import FLOAT
 from oddmul.cpu.staging import INDEX, loop
-from oddmul.cpu.views import Arguments
+from oddmul.cpu.views import Arguments, Layout
 from oddmul.packed import Packed
 
 _FIRST_ROOM = 1 << 18  # pairs
+_LIST_ENTRIES = 1 << 20  # candidates for all the queries that are searched for at once
 _SLAB = 4096  # the most queries searched for pairs at once
 
 
-def _sort_heaps() -> None:
+def _finish() -> None:
     arguments = Arguments()
-    keys, indices = arguments.pointer(FLOAT), arguments.pointer(INDEX)
-    rows, k, per_task = arguments.integers(3)
-    for row in loop(*arguments.span(per_task, rows)):
-        heap = [keys + row * k, indices + row * k]
-        for done in loop(1, k):
-            last = [at[k - done] for at in heap]
-            for at in heap:
-                at[k - done] = at[0]
-            sinks.replace_worst(heap, k - done, last)
+    lists, keys, indices = arguments.matrix(Layout(INDEX, 2, True, False)), *map(arguments.pointer, (INDEX, INDEX))
+    k, per_task = arguments.integers(2)
+    for row in loop(*arguments.span(per_task, lists.rows)):
+        entries = lists.at(row, 2)
+        sinks.select(entries, entries[-1], k)
+        sinks.sort(entries, k)
+        for i in loop(0, k):
+            keys[row * k + i], indices[row * k + i] = entries[2 * i], entries[2 * i + 1]
 
 
 def nearest(tanimoto: bool, queries: Packed, database: Packed, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -33,17 +33,21 @@ def nearest(tanimoto: bool, queries: Packed, database: Packed, k: int) -> tuple[
     m, bits = queries.shape
     if not (m and k and bits):
         return np.zeros((m, k)), np.tile(np.arange(k), (m, 1))
-    keys, indices, gates = np.full((m, k), np.inf), np.zeros((m, k), np.int64), np.zeros((m, 4), np.int64)
-    gates[:, 1] = keys[:, 0].view(np.int64)
-    counts.feed(sinks.Best, None, (keys, indices, gates), queries, database, tanimoto)
-    seconds = m * k * k.bit_length() * 5e-9
-    per_task, tasks = threads.share(m, seconds)
-    threads.run(kernel(_sort_heaps), (keys, indices), (m, k, per_task), tasks, seconds)
+    keys, indices, room = np.empty((m, k)), np.empty((m, k), INDEX), min(2 * k, database.shape[0] + 1)
+    slab = max(64, _LIST_ENTRIES // room // 64 * 64)
+    for start in range(0, m, slab):
+        some = queries if m <= slab else queries.rows(start, start + slab)
+        rows = some.shape[0]
+        gates, lists = np.full((rows, 2), np.inf), np.zeros((rows, 2 + 2 * room), INDEX)
+        counts.feed(sinks.Best, None, (gates, lists, np.array([k], INDEX)), some, database, tanimoto)
+        seconds = rows * k * (4 + k.bit_length()) * 3e-9
+        per_task, tasks = threads.share(rows, seconds)
+        threads.run(kernel(_finish), (lists, keys[start:], indices[start:]), (k, per_task), tasks, seconds)
     return keys, indices
 
 
-def within(tanimoto: bool, queries: Packed, database: Packed | None, limit: float) -> Iterator[list[np.ndarray]]:
-    """Rows, columns and keys of the pairs whose key is at most `limit`, in order, a slab of queries at a time."""
+def _slabs(tanimoto: bool, queries: Packed, database: Packed | None, limit: float) -> Iterator[list[np.ndarray]]:
+    """What `within` gives, for a slab of queries at a time."""
     m, room = queries.shape[0], _FIRST_ROOM
     slab = _SLAB if database is not None else min(_SLAB, 256 * (1 + m // 4096))  # little lies below the diagonal
     for start in range(0, m, slab):
@@ -57,9 +61,15 @@ def within(tanimoto: bool, queries: Packed, database: Packed | None, limit: floa
                 rows, columns, keys = pairs[: found[0]].T
                 order = np.argsort(rows * size + columns)
                 yield [
+                    keys[order].view(FLOAT),
                     rows[order] + start,
                     columns[order] + (start if database is None else 0),
-                    keys[order].view(FLOAT),
                 ]
                 break
             room, found[0] = int(found[0]) * 3 // 2, 0  # now the need is known
+
+
+def within(tanimoto: bool, queries: Packed, database: Packed | None, limit: float) -> list[np.ndarray]:
+    """Keys, rows and columns of the pairs whose key is at most `limit`, in order."""
+    nothing = [np.empty(0, dtype) for dtype in (FLOAT, INDEX, INDEX)]
+    return list(map(np.concatenate, zip(nothing, *_slabs(tanimoto, queries, database, limit))))

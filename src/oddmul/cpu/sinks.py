@@ -7,17 +7,21 @@ import numpy as np
 
 from oddmul.cpu.fetch import prefetch
 from oddmul.cpu.staging import (
-    BOOL,
     INDEX,
+    WORD,
+    Index,
     Pointer,
     Value,
     Variable,
+    branches,
     constant,
     greatest,
     index,
     local,
+    loop,
     pause,
     repeat,
+    scratch,
     when,
     where,
 )
@@ -157,47 +161,81 @@ def _is_worse(first: list[Value], second: list[Value]) -> Value:
     return (first[0] > second[0]) | ((first[0] == second[0]) & (first[1] > second[1]))
 
 
-def replace_worst(heap: list[Pointer], size: Value, entry: list[Value]) -> None:
-    """Put a (key, index) pair in place of the top of a heap that keeps its worst there."""
-    hole, sinking = Variable(0), Variable(constant(1, BOOL))
-    with repeat(lambda: sinking.value & (2 * hole.value + 1 < size)):
-        left = 2 * hole.value + 1
-        right = where(left + 1 < size, left + 1, left)
-        child = where(_is_worse([at[right] for at in heap], [at[left] for at in heap]), right, left)
-        moved = [at[child] for at in heap]
-        sinking.value = _is_worse(moved, entry)
-        with when(sinking.value):
-            for at, part in zip(heap, moved):
-                at[hole.value] = part
-            hole.value = child
-    for at, part in zip(heap, entry):
-        at[hole.value] = part
+def _entry(entries: Pointer, place: Index) -> list[Value]:
+    return [(entries + 2 * place).view(FLOAT).load(), entries[2 * place + 1]]
+
+
+def _partition(entries: Pointer, first: Value, stop: Value) -> Value:
+    """Move the entries that beat one of them, picked as if at random, ahead of it, and give its place."""
+
+    def swap(i: Value, j: Value) -> None:
+        x, y = (entries + 2 * i).load(2), (entries + 2 * j).load(2)
+        (entries + 2 * i).store(y)
+        (entries + 2 * j).store(x)
+
+    mixed = (entries[2 * first + 1] + stop).astype(WORD) * 0x9E3779B97F4A7C15 >> 40
+    swap(first + (index(mixed) * (stop - first) >> 24), stop - 1)
+    pivot, better = _entry(entries, stop - 1), Variable(first)
+    for i in loop(first, stop - 1):  # with no branch to mispredict
+        wins = _is_worse(pivot, _entry(entries, i))
+        swap(i, better.value)
+        better.value += index(wins)
+    swap(better.value, stop - 1)
+    return better.value
+
+
+def select(entries: Pointer, count: Value, k: Value) -> None:
+    """Bring the best k of some (key, index) pairs to the front, with the worst of them last."""
+    first, stop = Variable(0), Variable(count)
+    with repeat(lambda: first.value + 1 < stop.value):
+        place = _partition(entries, first.value, stop.value)
+        first.value, stop.value = where(place < k, place + 1, first.value), where(place >= k - 1, place, stop.value)
+
+
+def sort(entries: Pointer, count: Value) -> None:
+    """Quicksort. The longer side waits on a stack, which therefore stays short."""
+    stack, depth, first, stop = scratch(INDEX, 128), Variable(0), Variable(0), Variable(count)
+    with repeat(lambda: (first.value + 1 < stop.value) | (depth.value > 0)):
+        for splits in branches(first.value + 1 < stop.value):
+            if splits:
+                low, high = first.value, stop.value
+                place = _partition(entries, low, high)
+                left = place - low < high - place
+                stack[depth.value], stack[depth.value + 1] = where(left, place + 1, low), where(left, high, place)
+                first.value, stop.value = where(left, low, place + 1), where(left, place, high)
+                depth.value += 2
+            else:
+                depth.value -= 2
+                first.value, stop.value = stack[depth.value], stack[depth.value + 1]
 
 
 class Best(_Filter):
-    """A heap for each query, shared by all threads. Pairs are totally ordered, so who comes first does not matter.
+    """A list of candidates for each query, shared by all threads. When it is full, only its best k stay.
 
-    A query's gate is a lock, and then a copy of its heap's top that can be read without the lock: the index is
-    written before the key and read after it, so the pair that is seen is never better than the true one.
+    Pairs are totally ordered, so who comes first does not matter. A query's gate is the worst pair that stayed. It is
+    read without the lock: the index is written before the key and read after it, so the pair that is seen is never
+    better than the true one. The lock and the list's length lie apart from it, since they change far more often.
     """
 
     def __init__(self, arguments: Arguments, form: None) -> None:
-        self.keys, self.indices = arguments.matrix(Layout(FLOAT, 2, True, False)), arguments.pointer(INDEX)
-        self.gates = arguments.matrix(Layout(INDEX, 2, True, False))
+        self.gates, self.lists = arguments.pointer(INDEX), arguments.matrix(Layout(INDEX, 2, True, False))
+        self.k = arguments.pointer(INDEX)[0]
 
     def limit(self, row: Value) -> Value:
-        return self.gates.at(row, 1).load_shared().view(FLOAT)
+        return (self.gates + 2 * row).load_shared().view(FLOAT)
 
     def offer(self, row: Value, column: Value, key: Value) -> None:
-        lock, entry, k = self.gates.at(row, 0), [key, column], self.keys.columns
-        with when(_is_worse([self.limit(row), (lock + 2).load_shared()], entry)):
+        gate, lock = self.gates + 2 * row, self.lists.at(row, 0)
+        with when(_is_worse([self.limit(row), (gate + 1).load_shared()], [key, column])):
             with repeat(lambda: lock.exchange(1) != 0), repeat(lambda: lock.load_shared() != 0):
                 pause()
-            heap = [self.keys.at(row, 0), self.indices + row * k]
-            with when(_is_worse([at[0] for at in heap], entry)):
-                replace_worst(heap, k, entry)
-                (lock + 2).store_shared(heap[1][0])
-                (lock + 1).store_shared(heap[0][0].view(INDEX))
+            entries, length = lock + 2, lock[1]
+            entries[2 * length], entries[2 * length + 1], lock[1] = key.view(INDEX), column, length + 1
+            with when(2 * length + 4 == self.lists.columns):
+                select(entries, length + 1, self.k)
+                lock[1] = self.k
+                (gate + 1).store_shared(entries[2 * self.k - 1])
+                gate.store_shared(entries[2 * self.k - 2])
             lock.store_shared(index(0))
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _divmod(x: tl.tensor, y: tl.tensor) -> tuple:
     """Rounded down. For integers, dividing by 0 gives 0."""
     x, y = tl.broadcast(x, y)
     if x.dtype.is_floating():
-        rest = x % y if _INTERPRETED else libdevice.fmod(x, y)  # on NVIDIA, `%` is inexact for large quotients
+        rest = x % y if INTERPRETED else libdevice.fmod(x, y)  # on NVIDIA, `%` is inexact for large quotients
         quotient = rint(divide(x - rest, y))
     else:
         awkward = y == 0

@@ -22,20 +22,9 @@ def checked_out(out: torch.Tensor, shape: tuple[int, ...]) -> np.dtype:
     return dtype
 
 
-def overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Whether their spans of memory meet."""
-    (a, b), (c, d) = _span(x), _span(y)
-    return a < d and c < b
-
-
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
-    return x.data_ptr(), x.data_ptr() + length * x.itemsize
-
-
 def result_buffer(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: torch.Tensor) -> torch.Tensor:
     """Where a kernel may write: `out`, unless there is none or it overlaps an input."""
-    if out is None or any(overlap(out, x) for x in inputs):
+    if out is None or any(arrays.overlap(out, x) for x in inputs):
         return torch.empty(shape, dtype=arrays.torch_dtype(dtype), device=inputs[0].device)
     return out
 

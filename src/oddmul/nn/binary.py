@@ -3,15 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oddmul import arrays, cpu
+from oddmul import arrays
 from oddmul.binary import convolution as checks
-from oddmul.bits import reading
-from oddmul.cpu import convolution, packing
-from oddmul.packed import Packed
+from oddmul.nn import binary_operators as operators
+
+_PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
 
 def sign(x: Tensor) -> Tensor:
@@ -20,63 +19,9 @@ def sign(x: Tensor) -> Tensor:
     return (x >= 0).to(x.dtype) * 2 - 1 + (clipped - clipped.detach())
 
 
-def _bytes(x: Tensor, name: str) -> Tensor:
-    """Signs, with the second axis moved last and packed."""
-    values = arrays.to_numpy(x, name)
-    with cpu.running(tensors=True):
-        if x.ndim == 2:
-            return torch.from_numpy(packing.by_rows(reading.pack(values, values, name, "signs")).words)
-        return torch.from_numpy(np.ascontiguousarray(checks.pack_channels(values, 1, name, "signs")[:, 0]))
-
-
-@torch.library.custom_op("oddmul::pack_signs", mutates_args=())
-def _pack(weight: Tensor) -> Tensor:
-    return _bytes(weight, "weight")
-
-
-@_pack.register_fake
-def _(weight: Tensor) -> Tensor:
-    return weight.new_empty((len(weight), *weight.shape[2:], (weight.shape[1] + 7) // 8), dtype=torch.uint8)
-
-
-def _vectors(scale: Tensor, bias: Tensor) -> list[np.ndarray]:
-    return [np.ascontiguousarray(arrays.to_numpy(x, "the layer")) for x in (scale, bias)]
-
-
-@torch.library.custom_op("oddmul::binary_linear", mutates_args=())
-def _linear(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    affine, bits = _vectors(scale, bias), x.shape[1]
-    out = np.empty((len(x), len(packed)), affine[0].dtype)
-    if out.size:
-        with cpu.running(tensors=True):
-            convolution.linear(Packed(_bytes(x, "x").numpy(), bits), Packed(packed.numpy(), bits), out, *affine)
-    return torch.from_numpy(out)
-
-
-@_linear.register_fake
-def _(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return scale.new_empty((x.shape[0], len(packed)))
-
-
-def _windows(x: Tensor, packed: Tensor, settings: list[int]) -> list[convolution.Window]:
-    """`settings` is two strides, two paddings, two dilations and the groups."""
-    return [convolution.Window(x.shape[2 + i], packed.shape[1 + i], *settings[i:6:2]) for i in range(2)]
-
-
-@torch.library.custom_op("oddmul::binary_conv2d", mutates_args=())
-def _conv2d(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, settings: list[int]) -> Tensor:
-    affine, moves, groups = _vectors(scale, bias), _windows(x, packed, settings), settings[6]
-    out = np.empty((len(x), len(packed), *(window.steps for window in moves)), affine[0].dtype)
-    if out.size:
-        with cpu.running(tensors=True):
-            images = checks.pack_channels(arrays.to_numpy(x, "x"), groups, "x", "signs")
-            convolution.conv2d(images, packed.contiguous().numpy(), x.shape[1] // groups, moves, out, *affine)
-    return torch.from_numpy(out)
-
-
-@_conv2d.register_fake
-def _(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, settings: list[int]) -> Tensor:
-    return scale.new_empty((x.shape[0], len(packed), *(window.steps for window in _windows(x, packed, settings))))
+def _packed(weight: Tensor) -> Tensor:
+    has_kernel = weight.is_meta or arrays.on_gpu(weight)
+    return operators.pack(weight.detach() if has_kernel else weight.detach().cpu()).to(weight.device)
 
 
 class _BinaryLayer(nn.Module):
@@ -96,7 +41,8 @@ class _BinaryLayer(nn.Module):
 
     def reset_parameters(self) -> None:
         spread = math.prod(self.weight_shape[1:]) ** -0.5
-        nn.init.uniform_(self.weight, -spread, spread)
+        if self.weight is not None:
+            nn.init.uniform_(self.weight, -spread, spread)
         nn.init.constant_(self.scale, spread)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -104,14 +50,39 @@ class _BinaryLayer(nn.Module):
     def freeze(self) -> None:
         """Keep only the packed signs of the weights, a 32nd of their size, in place of `weight`."""
         if self.weight is not None:
-            self.packed_weight, self.weight = _pack(self.weight.detach().cpu()).to(self.weight.device), None
+            self.packed_weight, self.weight = _packed(self.weight), None
+
+    def _apply(self, change: Any, recurse: bool = True) -> Any:
+        """`type()` converts every buffer, but packed bits must only move."""
+        packed = self.packed_weight
+        super()._apply(change, recurse)
+        if packed is not None and self.packed_weight.dtype != torch.uint8:
+            self.packed_weight = packed.to(self.packed_weight.device)
+        return self
+
+    def _save_to_state_dict(self, state: dict, prefix: str, keep_vars: bool) -> None:
+        """Packed bytes do not tell how many channels they hold, so an empty tensor's shape does."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.weight is None:
+            state[prefix + "packed_channels"] = self.packed_weight.new_empty((0, self.weight_shape[1]))
 
     def _load_from_state_dict(self, state: dict, prefix: str, *rest: Any) -> None:
         """Either kind of checkpoint loads into either kind of layer, which ends up frozen if one of them was."""
-        if prefix + "packed_weight" in state:
-            self.freeze()
-        elif self.weight is None and prefix + "weight" in state and state[prefix + "weight"].shape == self.weight_shape:
-            state[prefix + "packed_weight"] = _pack(state.pop(prefix + "weight").detach().cpu())
+        weight, packed, channels = (state.get(prefix + name) for name in ("weight", "packed_weight", "packed_channels"))
+        state.pop(prefix + "packed_channels", None)
+        if packed is not None:
+            filters, width, *taps = self.weight_shape
+            wanted = (filters, *taps, (width + 7) // 8), torch.uint8, width
+            found = tuple(packed.shape), packed.dtype, width if channels is None else channels.shape[-1]
+            if found != wanted:
+                rest[-1].append(
+                    f"{prefix}packed_weight has shape, dtype and channels {found}; this layer needs {wanted}"
+                )
+                return
+            if self.weight is not None:
+                self.packed_weight, self.weight = torch.zeros_like(packed, device=self.weight.device), None
+        elif self.weight is None and weight is not None and weight.shape == self.weight_shape:
+            state[prefix + "packed_weight"] = _packed(state.pop(prefix + "weight"))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _signs(self) -> Tensor:
@@ -122,12 +93,12 @@ class _BinaryLayer(nn.Module):
         return bits.movedim(-1, 1).to(self.scale.dtype) * 2 - 1
 
     def _packed_operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-        """The weights, scale and bias for the packed kernels, where those can be used: for inference on the CPU."""
+        """The weights, scale and bias for the packed kernels, where those can be used: for inference."""
         learns = torch.is_grad_enabled() and (x.requires_grad or self.weight is not None or self.training)
-        if learns or not x.is_cpu or self.scale.dtype not in (torch.float32, torch.float64):
+        if learns or not (x.is_cpu or arrays.on_gpu(x)) or self.scale.dtype not in operators.PACKED_TYPES:
             return None
         # Live weights are packed afresh each time, since torch cannot tell of every write to them.
-        packed = self.packed_weight if self.weight is None else _pack(self.weight.detach())
+        packed = self.packed_weight if self.weight is None else operators.pack(self.weight.detach())
         return packed, self.scale.detach(), torch.zeros_like(self.scale) if self.bias is None else self.bias.detach()
 
     def _in_floats(self, product: Any, x: Tensor, spatial: int) -> Tensor:
@@ -151,7 +122,8 @@ class BinaryLinear(_BinaryLayer):
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {tuple(x.shape)}; this layer takes {self.in_features} features")
         if operands := self._packed_operands(x):
-            return _linear(x.detach().reshape(-1, self.in_features), *operands).view(*x.shape[:-1], self.out_features)
+            y = operators.linear(x.detach() if x.ndim == 2 else x.detach().reshape(-1, self.in_features), *operands)
+            return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
         return self._in_floats(nn.functional.linear, x, 0)
 
     def extra_repr(self) -> str:
@@ -159,7 +131,7 @@ class BinaryLinear(_BinaryLayer):
 
 
 class BinaryConv2d(_BinaryLayer):
-    """`conv2d(sign(x), sign(weight)) * scale + bias`, with the arguments of `torch.nn.Conv2d`. Padding counts as 0."""
+    """`conv2d(sign(x), sign(weight)) * scale + bias`, with the arguments of `torch.nn.Conv2d`. Zeros count as 0."""
 
     def __init__(
         self,
@@ -171,6 +143,7 @@ class BinaryConv2d(_BinaryLayer):
         dilation: Any = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -182,21 +155,27 @@ class BinaryConv2d(_BinaryLayer):
         taps = checks.pair(kernel_size, "kernel_size", 1)
         super().__init__((out_channels, in_channels // groups, *taps), bias, device=device, dtype=dtype)
         self.in_channels, self.out_channels, self.kernel_size, self.groups = in_channels, out_channels, taps, groups
-        self.stride, self.padding = checks.pair(stride, "stride", 1), checks.pair(padding, "padding", 0)
-        self.dilation = checks.pair(dilation, "dilation", 1)
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(f"padding_mode is {padding_mode!r}; choose one of {', '.join(map(repr, _PADDING_MODES))}")
+        self.stride, self.dilation = checks.pair(stride, "stride", 1), checks.pair(dilation, "dilation", 1)
+        self.padding = padding if isinstance(padding, str) else checks.pair(padding, "padding", 0)
+        self.padding_mode = padding_mode
+        checks.movement(taps, stride, padding, dilation)
 
     def forward(self, x: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
-        checks.windows(tuple(x.shape), self.weight_shape, *settings)
+        padding, moves = self.padding, checks.movement(self.kernel_size, self.stride, self.padding, self.dilation)
+        checks.check_shapes(tuple(x.shape), self.weight_shape, moves, self.groups)
+        if self.padding_mode != "zeros":
+            x = nn.functional.pad(x, (*moves[5::2], *moves[4::2]), self.padding_mode)
+            padding, moves = (0, 0), [*moves[:4], 0, 0, 0, 0]
         if operands := self._packed_operands(x):
-            y = _conv2d(
-                x.detach() if x.ndim == 4 else x.detach()[None], *operands, [*sum(settings[:3], ()), self.groups]
-            )
+            y = operators.conv2d(x.detach() if x.ndim == 4 else x.detach()[None], *operands, moves, self.groups)
             return y if x.ndim == 4 else y[0]
-        return self._in_floats(lambda signs, weight: nn.functional.conv2d(signs, weight, None, *settings), x, 2)
+        settings = None, self.stride, padding, self.dilation, self.groups
+        return self._in_floats(lambda signs, weight: nn.functional.conv2d(signs, weight, *settings), x, 2)
 
     def extra_repr(self) -> str:
-        names = "kernel_size", "stride", "padding", "dilation", "groups"
+        names = "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
         return f"{self.in_channels}, {self.out_channels}, {settings}, frozen={self.weight is None}"
 

@@ -111,6 +111,8 @@ class Device:
         self.patch(builder, "create_masked_store", lambda at, value, mask, *rest, **options: (
             self.memory.note("store", at, mask) or store(at, value, mask, *rest, **options)
         ))  # fmt: skip
+        convert = interpreter._implicit_cvt
+        self.patch(interpreter, "_implicit_cvt", lambda argument: self._as_typed(convert(argument)))
         # Each call of one Triton function from another patches the language again, which is most of the time.
         self.patch(interpreter.InterpretedFunction, "__call__", lambda f, *a, **o: f.rewrite()(*a, **o))
         patch_language = interpreter._patch_lang
@@ -118,6 +120,13 @@ class Device:
 
     def _may_leave(self, tensor, **_):
         return self.leaving or tensor.numel() <= 16  # sizes and error flags
+
+    @staticmethod
+    def _as_typed(argument):
+        """The interpreter calls an argument from 2**31 to 2**32 an int64, but holds it in 32 bits."""
+        if isinstance(argument, triton.language.tensor) and argument.dtype == triton.language.int64:
+            argument.handle.data = argument.handle.data.astype(np.int64)
+        return argument
 
     @staticmethod
     def _garbage(pointers):

@@ -19,6 +19,22 @@ def popcount(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:  # it has no instruction that keeps NaN, and the compiler's way round takes about 20
+        return tl.where((x < y) | (x != x), x, y)
+    else:
+        return tl.minimum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return tl.where((x > y) | (x != x), x, y)
+    else:
+        return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:  # `/` is approximate there
         x, y = tl.broadcast(x, y)

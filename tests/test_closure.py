@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -151,6 +153,11 @@ def test_ways_to_give_a_chain():
     same(closure(torch.tensor(np.where(chain, chain, np.inf)), MIN_PLUS).numpy(), expected)
     for dtype in torch.bfloat16, torch.float16:
         same(closure(torch.tensor(np.where(chain, chain, 0.1), dtype=dtype), MIN_PLUS, 0.1).numpy(), expected)
+    for held, mark in itertools.product(
+        [chain.astype(np.uint8) + 250, torch.tensor(chain, dtype=torch.uint8) + 250], [-1, 250.5]
+    ):
+        assert closure(held, MIN_PLUS, mark)[0, 1] == 255  # no entry equals a mark that its type cannot hold
+    assert closure([[0, 2**62 + 1], [1, 0]], MIN_PLUS, np.int64(2**62 + 1))[0, 1] == 2**63 - 1
     paths, trees = closure(np.where(chain, chain, -1).astype(np.int32), MIN_PLUS, -1, True)
     same(paths, np.minimum(expected, 2**31 - 1))
     same(trees, [[-9999, 0, 1], [-9999, -9999, 1], [-9999] * 3])

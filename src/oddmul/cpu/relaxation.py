@@ -89,4 +89,7 @@ def closure(algebra: Algebra, slots: np.ndarray, edges: np.ndarray, one: np.gene
     per_task, tasks = threads.share(blocks, seconds)
     rooms = np.empty((tasks, n, width), edges.dtype), np.empty((tasks, n + 1), INDEX), np.zeros((tasks, n), INDEX)
     threads.run(code, (slots, *graph, paths, *rooms, failed), (n, allowance, per_task), tasks, seconds, n**3)
-    return None if failed[0] or (paths.diagonal() != one).any() else paths
+    if failed[0] or (paths.diagonal() != one).any():
+        threads.report(-(n**3))
+        return None
+    return paths

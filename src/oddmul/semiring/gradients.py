@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from oddmul.algebra import Algebra
+from oddmul.arrays import on_gpu
 
 _RENAMED = {
     "equal": "eq",
@@ -86,7 +87,7 @@ class _Product(torch.autograd.Function):
 
 def _winning(a: torch.Tensor, b: torch.Tensor, winners: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The operands of each winning term, taken by whichever way has a repeatable derivative on this device."""
-    if a.is_cpu:
+    if not on_gpu(a):
         return a.gather(2, winners), b.gather(1, winners)
     members, rows, columns = (torch.arange(size, device=a.device) for size in winners.shape)
     return a[members[:, None, None], rows[:, None], winners], b[members[:, None, None], winners, columns]
@@ -131,7 +132,7 @@ def _through_softmax(a: torch.Tensor, b: torch.Tensor, incoming: torch.Tensor, l
 
 def _term_by_term(a: Any, b: Any, incoming: Any, wanted: Any, for_a: Any, for_b: Any) -> None:
     """Add the gradients of the `wanted` results, a block at a time."""
-    room, cuts = (_TERMS_ON_CPU if a.is_cpu else _TERMS_ON_GPU) // a.shape[2], []
+    room, cuts = (_TERMS_ON_GPU if on_gpu(a) else _TERMS_ON_CPU) // a.shape[2], []
     for size in reversed(wanted.shape):
         step = max(1, min(size, room))
         cuts.append([slice(start, start + step) for start in range(0, size, step)])

@@ -1,5 +1,7 @@
 """The product over a semiring."""
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,55 +25,94 @@ def matmul(
         return_witness: Also return, as int64, the lowest k that gives each result, or -1 where the result is
             `over.zero`. `over.add` must be `np.minimum` or `np.maximum`.
         out: An array or tensor of any strides for the values.
-        progress: Show a progress bar.
+        progress: Show a progress bar, on the CPU.
     """
     require_semiring(over)
-    tensor, x, y = arrays.is_tensor(a) or arrays.is_tensor(b), arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
-    shape = arrays.product_shape(x.shape, y.shape)
-    algebra, slots = over._for_dtypes(x.dtype, y.dtype)
+    tensor = arrays.is_tensor(a) or arrays.is_tensor(b)
+    on_gpu = (tensor or out is not None) and arrays.gpu_of(a=a, b=b, out=out) is not None
+    if on_gpu:
+        x, y, dtypes = a, b, (arrays.dtype_of(a, "a"), arrays.dtype_of(b, "b"))
+    else:
+        x, y = arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
+        dtypes = x.dtype, y.dtype
+    shape = arrays.product_shape(tuple(x.shape), tuple(y.shape))
+    algebra, slots = over._for_dtypes(*dtypes)
     if return_witness and not algebra.selection:
         raise ValueError("return_witness needs a sum that picks one term; over.add must be np.minimum or np.maximum")
     if tensor and (arrays.wants_gradients(a) or arrays.wants_gradients(b)):
+        from oddmul.semiring import gradients
+
         if out is not None:
             raise ValueError("out cannot be used when an operand requires gradients; leave it out")
-        results = _differentiable(a, b, algebra, slots, return_witness, progress)
-        return tuple(results) if return_witness else results[0]
-    array = None if out is None else arrays.numeric_out(out, shape)
-    if array is not None and array.dtype.newbyteorder("=") != algebra.result:
-        raise TypeError(f"out has dtype {array.dtype}; the result needs {algebra.result}")
-    values = arrays.result_buffer(array, shape, algebra.result, x, y)
-    with cpu.running(progress, values.size * x.shape[-1], tensor):
-        results = _compute(algebra, slots, x, y, values, return_witness)
-    values = arrays.deliver(values, out, array, tensor)
-    return (values, arrays.outward(results[1], tensor)) if return_witness else values
-
-
-def _compute(
-    algebra: Algebra, slots: np.ndarray, a: np.ndarray, b: np.ndarray, values: np.ndarray, witness: bool
-) -> list:
-    results = [values, spill.empty(values.shape, np.int64, values)] if witness else [values]
-    if values.size and a.shape[-1]:
-        kernels.multiply(algebra, slots, *_as_batches(a, b, results))
+        a, b = (z if arrays.is_tensor(z) else arrays.to_tensor(np.array(z, algebra.operand, order="C")) for z in (a, b))
+        results = gradients.matmul(a, b, algebra, slots, partial(_of_tensors, algebra, progress), return_witness)
+    elif on_gpu:
+        results = _on_gpu(algebra, slots, x, y, shape, return_witness, out)
     else:
-        for result, empty in zip(results, (slots.view(algebra.result)[0], -1)):
+        results = _on_cpu(algebra, slots, x, y, shape, return_witness, out, tensor, progress)
+    return tuple(results) if return_witness else results[0]
+
+
+def _of_tensors(algebra: Algebra, progress: bool, a: Any, b: Any, slots: np.ndarray, witness: bool) -> list:
+    shape = arrays.product_shape(tuple(a.shape), tuple(b.shape))
+    if arrays.on_gpu(a):
+        return _on_gpu(algebra, slots, a, b, shape, witness, None)
+    x, y = arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
+    return _on_cpu(algebra, slots, x, y, shape, witness, None, True, progress)
+
+
+def _on_cpu(
+    algebra: Algebra,
+    slots: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+    shape: tuple[int, ...],
+    witness: bool,
+    out: Any,
+    tensor: bool,
+    progress: bool,
+) -> list:
+    array = None if out is None else arrays.numeric_out(out, shape)
+    if array is not None:
+        _require_result_dtype(array.dtype, algebra)
+    values = arrays.result_buffer(array, shape, algebra.result, a, b)
+    witnesses = [spill.empty(shape, np.int64, values)] if witness else []
+    with cpu.running(progress, values.size * a.shape[-1], tensor):
+        _compute(kernels.multiply, algebra, slots, a, b, [values, *witnesses])
+    return [arrays.deliver(values, out, array, tensor), *(arrays.outward(x, tensor) for x in witnesses)]
+
+
+def _on_gpu(
+    algebra: Algebra, slots: np.ndarray, a: Any, b: Any, shape: tuple[int, ...], witness: bool, out: Any
+) -> list:
+    from oddmul.gpu import tensors
+    from oddmul.gpu.semiring.product import multiply
+
+    if out is not None:
+        _require_result_dtype(tensors.checked_out(out, shape), algebra)
+    a, b = tensors.plain(a), tensors.plain(b)
+    values = tensors.result_buffer(
+        out if out is not None and out.is_contiguous() else None, shape, algebra.result, a, b
+    )
+    witnesses = [tensors.result_buffer(None, shape, np.dtype(np.int64), a)] if witness else []
+    _compute(multiply, algebra, slots, a, b, [values, *witnesses])
+    return [tensors.deliver(values, out), *witnesses]
+
+
+def _require_result_dtype(dtype: np.dtype, algebra: Algebra) -> None:
+    if dtype.newbyteorder("=") != algebra.result:
+        raise TypeError(f"out has dtype {dtype}; the result needs {algebra.result}")
+
+
+def _compute(multiply: Any, algebra: Algebra, slots: np.ndarray, a: Any, b: Any, results: list) -> None:
+    if math.prod(results[0].shape) and a.shape[-1]:
+        multiply(algebra, slots, *_as_batches(a, b, results))
+    else:
+        for result, empty in zip(results, (slots.view(algebra.result)[0].item(), -1)):
             result[...] = empty
-    return results
 
 
-def _differentiable(a: Any, b: Any, algebra: Algebra, slots: np.ndarray, witness: bool, progress: bool) -> list:
-    from oddmul.semiring import gradients
-
-    def compute(left: Any, right: Any, constants: np.ndarray, witness: bool) -> list:
-        x, y = arrays.to_numpy(left, "a"), arrays.to_numpy(right, "b")
-        values = np.empty(arrays.product_shape(x.shape, y.shape), algebra.result)
-        with cpu.running(progress, values.size * x.shape[-1], True):
-            return list(map(arrays.to_tensor, _compute(algebra, constants, x, y, values, witness)))
-
-    a, b = (x if arrays.is_tensor(x) else arrays.to_tensor(np.array(x, algebra.operand, order="C")) for x in (a, b))
-    return gradients.matmul(a, b, algebra, slots, compute, witness)
-
-
-def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list]:
+def _as_batches(a: Any, b: Any, results: list) -> tuple[Any, Any, list]:
     """Views in which vectors have become matrices, and all have the same batch dimensions."""
     if b.ndim == 1:
         b, results = b[:, None], [result[..., None] for result in results]
@@ -79,18 +120,24 @@ def _as_batches(a: np.ndarray, b: np.ndarray, results: list[np.ndarray]) -> tupl
         a, results = a[None], [result[..., None, :] for result in results]
     batch = results[0].shape[:-2]
     if batch:
-        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+        a, b = (
+            x.expand(*batch, -1, -1) if arrays.is_tensor(x) else np.broadcast_to(x, batch + x.shape[-2:])
+            for x in (a, b)
+        )
         b, a, *results = _taller(b, a, *results)
         a, b, *results = (x.mT for x in _taller(*(x.mT for x in (a, b, *results))))
     return a, b, results
 
 
-def _taller(shared: np.ndarray, *others: np.ndarray) -> tuple[np.ndarray, ...]:
+def _taller(shared: Any, *others: Any) -> tuple:
     """While the last batch axis only repeats `shared`, stack the others' rows along it, if that copies nothing."""
 
-    def stacks(x: np.ndarray) -> bool:
-        return 1 in x.shape[-3:-1] or x.strides[-3] == x.shape[-2] * x.strides[-2]
+    def stride(x: Any, axis: int) -> int:
+        return x.stride(axis) if arrays.is_tensor(x) else x.strides[axis]
 
-    while shared.ndim > 2 and (shared.shape[-3] == 1 or not shared.strides[-3]) and all(map(stacks, others)):
+    def stacks(x: Any) -> bool:
+        return 1 in x.shape[-3:-1] or stride(x, -3) == x.shape[-2] * stride(x, -2)
+
+    while shared.ndim > 2 and (shared.shape[-3] == 1 or not stride(shared, -3)) and all(map(stacks, others)):
         shared, others = shared[..., 0, :, :], tuple(x.reshape(*x.shape[:-3], -1, x.shape[-1]) for x in others)
     return shared, *others

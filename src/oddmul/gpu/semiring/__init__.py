@@ -1,0 +1,1 @@
+"""Semiring products on a GPU."""

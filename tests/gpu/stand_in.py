@@ -40,6 +40,19 @@ def flattened(values):
         yield from flattened(value) if isinstance(value, tuple) else [value]
 
 
+def widened(handle):
+    """The interpreter holds bfloat16 as its bits, and would multiply those."""
+    if not handle.dtype.scalar.is_bf16():
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), triton.language.float32)
+
+
+def rounded(handle):
+    """To the nearest bfloat16, as a GPU does."""
+    bits = torch.from_numpy(handle.data.astype(np.float32)).bfloat16().view(torch.uint16).data
+    return interpreter.TensorHandle(np.from_dlpack(bits).copy(), triton.language.bfloat16)
+
+
 class Memory:
     """Watches the loads and stores of one launch."""
 
@@ -113,6 +126,9 @@ class Device:
         ))  # fmt: skip
         convert = interpreter._implicit_cvt
         self.patch(interpreter, "_implicit_cvt", lambda argument: self._as_typed(convert(argument)))
+        dot, cast = builder.create_dot, builder.cast_impl
+        self.patch(builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest))
+        self.patch(builder, "cast_impl", lambda x, to: rounded(x) if to.scalar.is_bf16() else cast(widened(x), to))
         # Each call of one Triton function from another patches the language again, which is most of the time.
         self.patch(interpreter.InterpretedFunction, "__call__", lambda f, *a, **o: f.rewrite()(*a, **o))
         patch_language = interpreter._patch_lang
@@ -130,10 +146,10 @@ class Device:
 
     @staticmethod
     def _garbage(pointers):
-        """What a masked load gives where the kernel names nothing."""
-        dtype = pointers.get_element_ty()
+        """What a masked load gives where the kernel names nothing. For a scalar, the interpreter drops a named 0."""
+        dtype, value = pointers.get_element_ty(), 77 if pointers.data.size > 1 else 0
         return interpreter.TensorHandle(
-            np.full(pointers.data.shape, 77).astype(interpreter._get_np_dtype(dtype)), dtype
+            np.full(pointers.data.shape, value).astype(interpreter._get_np_dtype(dtype)), dtype
         )
 
     @staticmethod

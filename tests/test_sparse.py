@@ -212,6 +212,13 @@ def test_operands_as_users_hold_them(rng):
     assert (sparse.conv(x, w, pickle.loads(pickle.dumps(rulebook)), b) == expected).all()
 
 
+def test_a_rulebook_on_the_host_stays_there():
+    rulebook = RULES()
+    assert (rulebook.device, rulebook.to("cpu")) == (None, rulebook)
+    with pytest.raises(ValueError, match="device is on meta"):
+        rulebook.to("meta")
+
+
 def test_nan_and_infinity_reach_only_their_own_rows(rng):
     rulebook = Rulebook.from_pairs([[[0, 0]], [[1, 1], [2, 2]]], 3, 4)
     x, w = np.ones((3, 7)), np.ones((2, 7, 22))

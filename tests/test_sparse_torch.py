@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import oddmul as om
 from oddmul import sparse
@@ -103,17 +104,50 @@ def test_pooling_passes_gradcheck_and_opcheck(how):
     rulebook = small_rulebook()
     (x,) = leaves((rulebook.inputs, 3))
     assert torch.autograd.gradcheck(lambda x: operators.pool(x, rulebook, how), x)
-    torch.library.opcheck(torch.ops.oddmul.sparse_pool, (x, *operators._tensors(rulebook), rulebook.outputs, how))
+    torch.library.opcheck(torch.ops.oddmul.sparse_pool, (*operators._taken_apart(rulebook), x, how))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_opcheck(dtype):
     rulebook, ops = small_rulebook(), torch.ops.oddmul
     x, w, b, g = leaves((rulebook.inputs, 6), (9, 2, 3, 3), 6, (rulebook.outputs, 6), dtype=dtype)
-    rules = operators._tensors(rulebook)
-    torch.library.opcheck(ops.sparse_conv, (x, w, b, *rules, rulebook.outputs))
-    torch.library.opcheck(ops.sparse_weight_gradient, (x, g, *rules, 2))
-    torch.library.opcheck(ops.sparse_bias_gradient, (g,))
+    rules = operators._taken_apart(rulebook)
+    torch.library.opcheck(ops.sparse_conv, (*rules, x, w, b))
+    torch.library.opcheck(ops.sparse_weight_gradient, (*rules, x, g, 2))
+    torch.library.opcheck(ops.sparse_bias_gradient, (*rules, g))
+
+
+def spoiled(value):
+    """Other values of an argument's type, most of them wrong."""
+    if not isinstance(value, torch.Tensor):
+        return ["shares", "winners"] if isinstance(value, str) else [-1, 0, value - 1, value + 600]
+    shapes = [value[:0], value[1:], value[..., 1:], value[None], value.flatten(), value.sum(), torch.cat([value] * 2)]
+    dtypes = [value.to(dtype) for dtype in (torch.int8, torch.int32, torch.int64, torch.float32, torch.complex64)]
+    return [*shapes, *dtypes, value - 1, value + 10**6, value.flip(-1)]
+
+
+@pytest.mark.parametrize("name", ["conv", "weight_gradient", "bias_gradient", "pool", "pool_gradient"])
+def test_raw_operators_check_every_argument(name):
+    rulebook, operator = small_rulebook(), getattr(torch.ops.oddmul, f"sparse_{name}")
+    x, w, g = map(torch.ones, ((rulebook.inputs, 6), (9, 2, 3, 3), (rulebook.outputs, 6)))
+    operands = {"conv": (x, w, g[0]), "weight_gradient": (x, g, 2), "bias_gradient": (g,), "pool": (x, "max")}
+    arguments = [*operators._taken_apart(rulebook), *operands.get(name, (x, g, "mean"))]
+    for place, value in enumerate(arguments):
+        refused = 0
+        for other in spoiled(value):
+            try:
+                assert operator(*arguments[:place], other, *arguments[place + 1 :]).abs().le(10**8).all()
+            except (TypeError, ValueError):
+                refused += 1
+        assert refused >= 2
+
+
+def test_eager_calls_are_seen_by_whatever_watches_torch():
+    rulebook = small_rulebook()
+    x, w = torch.randn(2, rulebook.inputs, 6), torch.randn(9, 6, 6)
+    run = lambda x: operators.conv(x, w, rulebook)  # noqa: E731
+    assert torch.equal(make_fx(run)(x[0])(x[1]), run(x[1]))
+    assert torch.equal(torch.vmap(run)(x)[1], run(x[1]))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -235,6 +235,31 @@ def test_a_rulebook_is_never_stale(change):
     assert torch.equal(found.features, conv(middle, down, rulebook, model[1].bias))
 
 
+def test_indices_that_a_layer_made_are_shared_and_watched_once_they_are_asked_for():
+    layer, x = spconv.SubMConv3d(4, 4, 3), spconv.SparseConv3d(4, 4, 2, 2)(scene())
+    y = layer(x)
+    x.indices[:, 1:] //= 2
+    assert y.indices is x.indices
+    assert torch.equal(layer(y).features, layer(rebuilt(y)).features)
+    y.indices = y.indices[:0]
+    assert len(x.indices) == len(x.features)
+
+
+def test_sizes_may_be_numpy_or_torch_numbers():
+    x, plain = scene(), spconv.SparseConv3d(4, 4, 3, (1, 2, 2), 1)
+    layer = spconv.SparseConv3d(np.int64(4), 4, torch.tensor(3), np.array([1, 2, 2]), list(torch.ones(3).int()))
+    layer.load_state_dict(plain.state_dict())
+    given = spconv.SparseConvTensor(x.features, x.indices, torch.tensor(x.spatial_shape), x.indices[:, 0].max() + 1)
+    same(layer(given), plain(x))
+
+
+def test_a_maximum_may_be_changed_in_place():
+    x, layer = scene(), spconv.SparseMaxPool3d(2)
+    x.features.requires_grad_()
+    results = (spconv.SparseSequential(layer, nn.ReLU(inplace))(x).features for inplace in (True, False))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x.features) for y in results))
+
+
 def test_an_inverse_restores_indices_as_they_were():
     x = scene()
     before, y = x.indices.clone(), spconv.SparseConv3d(4, 4, 2, 2, indice_key="a")(x)
@@ -271,6 +296,7 @@ def test_the_tensor():
 def test_sums_and_tables():
     x, y = scene(), scene()
     torch.testing.assert_close(sparse_add(x, y).dense(), x.dense() + y.dense())
+    same(spconv.tables.AddTableMisaligned()([x, y]), sparse_add(x, y))
     keyed = spconv.SubMConv3d(4, 4, 3, indice_key="a")(x)
     total = sparse_add(x.select_by_index([5, 3]), keyed)
     assert total.indices is keyed.indices
@@ -293,7 +319,8 @@ def test_the_container():
 
 def changed(**members):
     x = scene()
-    vars(x).update(members)
+    for name, value in members.items():
+        setattr(x, name, value)
     return x
 
 

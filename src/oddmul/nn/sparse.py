@@ -1,168 +1,220 @@
 """Sparse convolution and pooling as torch operators, with gradients.
 
-The operators take a rulebook as four tensors: the rows and groups of its forward pairs, then of its backward ones.
+Each is made once, and called in two ways. Traced code calls it in `torch.ops.oddmul`, where the first six arguments are
+a CPU rulebook taken apart. Eager code skips torch's dispatcher, which would cost a small layer a fifth of its time.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oddmul import cpu
-from oddmul.arrays import require_cpu, to_numpy
+from oddmul.arrays import to_integer, untraced
 from oddmul.sparse import Rulebook, convolution, pooling
-from oddmul.sparse.checks import require_rows, result
-from oddmul.sparse.pairs import Pairs
+from oddmul.sparse.checks import floats, kernels, require_rows, result, running
+from oddmul.sparse.rulebook import put_together, require_rulebook, require_sound
 
 __all__ = ["conv", "pool"]
 
 _DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
+_RULEBOOK = "Tensor rows, Tensor groups, Tensor back_rows, Tensor back_groups, SymInt inputs, SymInt outputs"
 
 
 def conv(
     features: Tensor, weights: Tensor, rulebook: Rulebook, bias: Tensor | None = None, *, groups: int = 1
 ) -> Tensor:
-    """`oddmul.sparse.conv`, with gradients. Under autocast, the features take its dtype and the weights keep theirs."""
-    _require_floats(features=features, weights=weights, **({} if bias is None else {"bias": bias}))
+    """`oddmul.sparse.conv`, with gradients. Under autocast, the features take its dtype."""
+    _require_operands(rulebook, features=features, weights=weights, **({} if bias is None else {"bias": bias}))
     weights = convolution.grouped(weights, features.shape, None if bias is None else bias.shape, rulebook, groups)
     if torch.is_autocast_enabled(features.device.type) and features.dtype != torch.float64:
         features = features.to(torch.get_autocast_dtype(features.device.type))
-    return _conv(features, weights, bias, *_tensors(rulebook), rulebook.outputs)
+    return _conv(rulebook, features, weights, bias)
 
 
 def pool(features: Tensor, rulebook: Rulebook, how: str = "max") -> Tensor:
     """`oddmul.sparse.pool`, with a gradient."""
-    _require_floats(features=features)
-    pooling.require_pooling(rulebook, how)
-    require_rows(features.shape, "features", rulebook.inputs)
-    return _pool(features, *_tensors(rulebook), rulebook.outputs, how)
+    _require_operands(rulebook, features=features)
+    pooling.require_pooling(features.shape, rulebook, how)
+    return _pool(rulebook, features, how)
 
 
-def _require_floats(**tensors: Any) -> None:
+def _require_operands(rulebook: Rulebook, **tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) or x.dtype not in _DTYPES:
             found = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
             raise TypeError(f"{name} {found}; pass a tensor of float32, float64, bfloat16 or float16")
-        require_cpu(x.device, name)
+    require_rulebook(rulebook, **tensors)
 
 
-def _tensors(rulebook: Rulebook) -> list[Tensor]:
-    return [torch.from_numpy(array) for array in (*rulebook.forward, *rulebook.backward)]
+def _taken_apart(rulebook: Rulebook) -> tuple:
+    return *map(torch.as_tensor, (*rulebook.forward, *rulebook.backward)), rulebook.inputs, rulebook.outputs
 
 
-def _pairs(rows: Tensor, groups: Tensor) -> Pairs:
-    return Pairs(rows.contiguous().numpy(), groups.contiguous().numpy())
+def _operator(
+    name: str, schema: str, kernel: Callable[..., Any], empty: Callable[..., Tensor], gradients: Callable[..., tuple]
+) -> Callable[..., Tensor]:
+    """The three functions and the result all take a rulebook and then the operands in `schema`.
+
+    `empty` checks their shapes, and makes a tensor like the result. `gradients` takes the result's gradient and which
+    operands want theirs before the rest.
+    """
+    names = [argument.split()[1] for argument in schema.split(",")]
+
+    def run(rulebook: Rulebook, *operands: Any) -> Tensor:
+        plain = [floats(x, name) if isinstance(x, Tensor) else x for x, name in zip(operands, names)]
+        with running(plain[0], True):
+            return result(kernel(kernels(plain[0]), rulebook, *plain), True)
+
+    def save(ctx: Any, operands: tuple) -> None:
+        ctx.constants = [x for x in operands if not (x is None or isinstance(x, Tensor))]
+        ctx.save_for_backward(*operands[: len(operands) - len(ctx.constants)])
+
+    class Sparse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, rulebook: Rulebook, *operands: Any) -> Tensor:
+            ctx.rulebook = rulebook
+            save(ctx, operands)
+            return run(rulebook, *operands)
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> tuple:
+            operands = *ctx.saved_tensors, *ctx.constants
+            return None, *gradients(gradient, ctx.needs_input_grad[1:], ctx.rulebook, *operands)
+
+    def checked(*arguments: Any) -> Tensor:
+        rulebook, operands = (
+            put_together(*(x.contiguous().numpy() for x in arguments[:4]), *arguments[4:6]),
+            arguments[6:],
+        )
+        require_sound(rulebook)
+        _require_operands(rulebook, **{name: x for name, x in zip(names, operands) if isinstance(x, Tensor)})
+        empty(rulebook, *operands)
+        return run(rulebook, *operands)
+
+    def save_traced(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.sizes = inputs[4:6]
+        save(ctx, (*inputs[:4], *inputs[6:]))
+
+    def backward_traced(ctx: Any, gradient: Tensor) -> tuple:
+        saved = ctx.saved_tensors
+        rulebook = put_together(*saved[:4], *ctx.sizes)
+        return *[None] * 6, *gradients(gradient, ctx.needs_input_grad[6:], rulebook, *saved[4:], *ctx.constants)
+
+    registered = torch.library.custom_op(
+        f"oddmul::{name}", checked, mutates_args=(), device_types="cpu", schema=f"({_RULEBOOK}, {schema}) -> Tensor"
+    )
+    registered.register_fake(lambda *arguments: empty(put_together(*arguments[:6]), *arguments[6:]))
+    registered.register_autograd(backward_traced, setup_context=save_traced)
+    eagerly = untraced(Sparse.apply)
+
+    def call(rulebook: Rulebook, *operands: Any) -> Tensor:
+        if rulebook.device is None and (_traced() or isinstance(rulebook.forward.rows, Tensor)):
+            return registered(*_taken_apart(rulebook), *operands)
+        return eagerly(rulebook, *operands)
+
+    return call
+
+
+def _traced() -> bool:
+    """Whether something is watching the operators that torch runs."""
+    state = torch._C
+    return (
+        torch.compiler.is_compiling() or state._len_torch_dispatch_stack() or state._are_functorch_transforms_active()
+    )
 
 
 def _sums(x: Tensor, *shape: int) -> Tensor:
     return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-@torch.library.custom_op("oddmul::sparse_conv", mutates_args=(), device_types="cpu")
-def _conv(
-    features: Tensor,
-    weights: Tensor,
-    bias: Tensor | None,
-    rows: Tensor,
-    groups: Tensor,
-    back_rows: Tensor,
-    back_groups: Tensor,
-    outputs: int,
-) -> Tensor:
-    x = to_numpy(features, "features")
-    w = to_numpy(weights, "weights")
-    b = None if bias is None else to_numpy(bias, "bias")
-    with cpu.running(tensors=True):
-        return result(convolution.multiply(x, w, b, _pairs(rows, groups), outputs), True)
+def _empty_conv(rulebook: Rulebook, features: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    if weights.ndim != 4 or weights.shape[0] != math.prod(rulebook.kernel_size):
+        raise ValueError(f"weights has shape {tuple(weights.shape)}; pass (offsets, groups, inputs, outputs)")
+    _, groups, inputs, outputs = weights.shape
+    require_rows(features.shape, "features", rulebook.inputs, groups * inputs)
+    convolution.require_bias(None if bias is None else bias.shape, groups * outputs)
+    return features.new_empty(rulebook.outputs, groups * outputs)
 
 
-@torch.library.custom_op("oddmul::sparse_weight_gradient", mutates_args=(), device_types="cpu")
-def _weight_gradient(
-    features: Tensor, gradient: Tensor, rows: Tensor, groups: Tensor, back_rows: Tensor, back_groups: Tensor, parts: int
-) -> Tensor:
-    x, g = to_numpy(features, "features"), to_numpy(gradient, "gradient")
-    with cpu.running(tensors=True):
-        return result(convolution.correlate(x, g, _pairs(rows, groups), parts), True)
+def _empty_weights(rulebook: Rulebook, features: Tensor, gradient: Tensor, parts: int) -> Tensor:
+    require_rows(features.shape, "features", rulebook.inputs)
+    require_rows(gradient.shape, "gradient", rulebook.outputs)
+    if features.shape[1] % to_integer(parts, "parts", 1) or gradient.shape[1] % parts:
+        raise ValueError(f"parts is {parts}; pass a number that divides the channels of features and gradient")
+    return _sums(features, *rulebook.kernel_size, parts, features.shape[1] // parts, gradient.shape[1] // parts)
 
 
-@torch.library.custom_op("oddmul::sparse_bias_gradient", mutates_args=(), device_types="cpu")
-def _bias_gradient(gradient: Tensor) -> Tensor:
-    """Torch's own sum would depend on the thread count."""
-    with cpu.running(tensors=True):
-        return result(convolution.column_sums(to_numpy(gradient, "gradient")), True)
+def _empty_bias(rulebook: Rulebook, gradient: Tensor) -> Tensor:
+    require_rows(gradient.shape, "gradient", rulebook.outputs)
+    return _sums(gradient, gradient.shape[1])
 
 
-@torch.library.custom_op("oddmul::sparse_pool", mutates_args=(), device_types="cpu")
-def _pool(
-    features: Tensor, rows: Tensor, groups: Tensor, back_rows: Tensor, back_groups: Tensor, outputs: int, how: str
-) -> Tensor:
-    with cpu.running(tensors=True):
-        return result(pooling.fold(how, to_numpy(features, "features"), _pairs(rows, groups), outputs), True)
+def _empty_pool(rulebook: Rulebook, features: Tensor, how: str) -> Tensor:
+    pooling.require_pooling(features.shape, rulebook, how)
+    return features.new_empty(rulebook.outputs, features.shape[1])
 
 
-@torch.library.custom_op("oddmul::sparse_pool_gradient", mutates_args=(), device_types="cpu")
-def _pool_gradient(
-    features: Tensor, pooled: Tensor, gradient: Tensor, rows: Tensor, groups: Tensor, how: str
-) -> Tensor:
-    arrays = to_numpy(features, "features"), to_numpy(pooled, "pooled"), to_numpy(gradient, "gradient")
-    with cpu.running(tensors=True):
-        return result(pooling.unfold(how, *arrays, _pairs(rows, groups)), True)
+def _empty_features(rulebook: Rulebook, features: Tensor, gradient: Tensor, how: str) -> Tensor:
+    pooling.require_pooling(features.shape, rulebook, how)
+    require_rows(gradient.shape, "gradient", rulebook.outputs, features.shape[1])
+    return features.new_empty(features.shape)
 
 
-_conv.register_fake(lambda x, w, *rest: x.new_empty(rest[-1], w.shape[1] * w.shape[3]))
-_weight_gradient.register_fake(
-    lambda x, g, _, groups, *rest: _sums(x, groups.shape[0], rest[-1], x.shape[1] // rest[-1], g.shape[1] // rest[-1])
-)
-_bias_gradient.register_fake(lambda g: _sums(g, g.shape[1]))
-_pool.register_fake(lambda x, *rest: x.new_empty(rest[-2], x.shape[1]))
-_pool_gradient.register_fake(lambda x, *rest: x.new_empty(x.shape))
-
-
-def _save_tensors(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-
-
-def _input_gradient(gradient: Tensor, weights: Tensor, rules: list[Tensor], inputs: int) -> Tensor:
-    """The same product, from targets to sources."""
-    return _conv(gradient, weights.transpose(2, 3), None, *rules[2:], *rules[:2], inputs)
-
-
-def _conv_backward(ctx: Any, gradient: Tensor) -> tuple:
-    (features, weights, _, *rules), wanted = ctx.saved_tensors, ctx.needs_input_grad
+def _conv_gradients(gradient: Tensor, wanted: tuple, rulebook: Rulebook, x: Tensor, weights: Tensor, _: Any) -> tuple:
     gradient = gradient.contiguous()
     return (
-        _input_gradient(gradient, weights, rules, features.shape[0]) if wanted[0] else None,
-        _weight_gradient(features, gradient, *rules, weights.shape[1]) if wanted[1] else None,
-        _bias_gradient(gradient) if wanted[2] else None,
-        *[None] * 5,
+        _conv(rulebook.inverse(), gradient, weights.transpose(2, 3), None) if wanted[0] else None,
+        _weight_gradient(rulebook, x, gradient, weights.shape[1]) if wanted[1] else None,
+        _bias_gradient(rulebook, gradient) if wanted[2] else None,
     )
 
 
-def _weight_gradient_backward(ctx: Any, weights: Tensor) -> tuple:
-    (features, gradient, *rules), wanted = ctx.saved_tensors, ctx.needs_input_grad
+def _second_gradients(weights: Tensor, wanted: tuple, rulebook: Rulebook, x: Tensor, gradient: Tensor, _: int) -> tuple:
     return (
-        _input_gradient(gradient, weights, rules, features.shape[0]) if wanted[0] else None,
-        _conv(features, weights, None, *rules, gradient.shape[0]) if wanted[1] else None,
-        *[None] * 5,
+        _conv(rulebook.inverse(), gradient, weights.transpose(2, 3), None) if wanted[0] else None,
+        _conv(rulebook, x, weights, None) if wanted[1] else None,
+        None,
     )
 
 
-def _save_shape(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.shape = inputs[0].shape
+def _only_once(*_: Any) -> tuple:
+    raise NotImplementedError("sparse pooling can be differentiated only once")
 
 
-def _save_pooling(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.how = inputs[-1]
-    # Only a maximum reads the result again, so the others' may be changed in place.
-    ctx.save_for_backward(inputs[0], output if ctx.how == "max" else inputs[0], *inputs[3:5])
-
-
-def _pool_backward(ctx: Any, gradient: Tensor) -> tuple:
-    features, pooled, *rules = ctx.saved_tensors
-    return _pool_gradient(features, pooled, gradient, *rules, ctx.how), *[None] * 6
-
-
-_conv.register_autograd(_conv_backward, setup_context=_save_tensors)
-_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save_tensors)
-_bias_gradient.register_autograd(lambda ctx, gradient: gradient.expand(ctx.shape), setup_context=_save_shape)
-_pool.register_autograd(_pool_backward, setup_context=_save_pooling)
+_conv = _operator(
+    "sparse_conv",
+    "Tensor features, Tensor weights, Tensor? bias",
+    lambda kernels, rulebook, x, w, b: kernels.multiply(x, w, b, rulebook.forward, rulebook.outputs),
+    _empty_conv,
+    _conv_gradients,
+)
+_weight_gradient = _operator(
+    "sparse_weight_gradient",
+    "Tensor features, Tensor gradient, int parts",
+    lambda kernels, rulebook, x, g, parts: kernels.correlate(x, g, rulebook.forward, parts),
+    _empty_weights,
+    _second_gradients,
+)
+_bias_gradient = _operator(  # on a CPU, torch's own sum would depend on the thread count
+    "sparse_bias_gradient",
+    "Tensor gradient",
+    lambda kernels, _, g: kernels.column_sums(g),
+    _empty_bias,
+    lambda bias, wanted, rulebook, g: (bias.expand(g.shape),),
+)
+_pool = _operator(
+    "sparse_pool",
+    "Tensor features, str how",
+    lambda kernels, rulebook, x, how: kernels.fold(how, x, rulebook.forward, rulebook.outputs),
+    _empty_pool,
+    lambda g, wanted, rulebook, x, how: (_pool_gradient(rulebook, x, g, how), None),
+)
+_pool_gradient = _operator(
+    "sparse_pool_gradient",
+    "Tensor features, Tensor gradient, str how",
+    lambda kernels, rulebook, x, g, how: kernels.unfold(how, x, g, rulebook.forward, rulebook.backward),
+    _empty_features,
+    _only_once,
+)

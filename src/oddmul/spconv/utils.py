@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oddmul.arrays import untraced
-from oddmul.sparse.checks import converted, floats, whole
+from oddmul.arrays import to_integer, untraced
+from oddmul.sparse.checks import floats, kernels
 from oddmul.sparse.voxels import first_points
 from oddmul.spconv.tensorview import Tensor
 
@@ -33,22 +33,19 @@ class Voxeliser:
             raise ValueError(f"coors_range_xyz is {coors_range_xyz!r}; pass a range of 1 to 2**31 voxels on each axis")
         self.ndim, self.vsize, self.coors_range = len(size), size.tolist(), [*low.tolist(), *high.tolist()]
         self.grid_size = grid.astype(int).tolist()
-        self.num_point_features = whole(num_point_features, "num_point_features", self.ndim)
-        self.max_num_voxels = whole(max_num_voxels, "max_num_voxels", 1)
-        self.max_num_points_per_voxel = whole(max_num_points_per_voxel, "max_num_points_per_voxel", 1)
+        self.num_point_features = to_integer(num_point_features, "num_point_features", self.ndim)
+        self.max_num_voxels = to_integer(max_num_voxels, "max_num_voxels", 1)
+        self.max_num_points_per_voxel = to_integer(max_num_points_per_voxel, "max_num_points_per_voxel", 1)
 
     @untraced
-    def _voxelize(self, given: Any, empty_mean: bool) -> tuple[np.ndarray, ...]:
+    def _voxelize(self, given: Any, empty_mean: bool) -> tuple[Any, ...]:
         """Each voxel's points, its indices, how many points it keeps; and each point's voxel, or -1."""
-        points = converted(floats(given, "points"), np.float32)
-        if points.ndim != 2 or points.shape[1] != self.num_point_features:
-            raise ValueError(f"points has shape {points.shape}; pass rows of {self.num_point_features} features")
-        grid, most = (self.coors_range[: self.ndim], self.vsize, self.grid_size), self.max_num_points_per_voxel
-        packed, cells, counts, rows = first_points(points, *grid, self.max_num_voxels, most)
-        if empty_mean:
-            means = packed.sum(1, keepdims=True) / counts.astype(np.float32)[:, None, None]
-            np.copyto(packed, means, where=(np.arange(most) >= counts[:, None])[..., None])
-        return packed, cells, counts, rows
+        points, features = floats(given, "points"), self.num_point_features
+        if points.ndim != 2 or points.shape[1] != features:
+            raise ValueError(f"points has shape {tuple(points.shape)}; pass rows of {features} features")
+        grid = self.coors_range[: self.ndim][::-1], self.vsize[::-1], self.grid_size[::-1]
+        limits = self.max_num_voxels, self.max_num_points_per_voxel, empty_mean
+        return first_points(kernels(points).converted(points, np.dtype("float32")), *grid, *limits)
 
 
 class Point2VoxelCPU(Voxeliser):

@@ -7,7 +7,8 @@ import numpy as np
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.elementary import multiply_add
-from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs, Rows, aligned, odd_lines, sum_dtype
+from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
+from oddmul.cpu.sparse.pairs import BLOCK, Pairs
 from oddmul.cpu.sparse.products import add_parts, runs
 from oddmul.cpu.staging import INDEX, Index, Pointer, Value, ceiling, constant, greatest, least, loop, scratch, where
 from oddmul.cpu.views import Arguments
@@ -77,8 +78,11 @@ def _fold(kind: Kind, stored: np.dtype, row_dtype: np.dtype, channels: int) -> N
 
 def fold(kind: Kind, features: np.ndarray, pairs: Pairs, rows: int, *others: np.ndarray) -> np.ndarray:
     """`others` are the contiguous arrays that the kind names, in its order."""
-    channels, work = features.shape[1], len(pairs[0])
-    out, code = aligned((rows, channels), features.dtype), kernel(_fold, kind, features.dtype, pairs[0].dtype, channels)
+    channels, work = features.shape[1], len(pairs.rows)
+    out, code = (
+        aligned((rows, channels), features.dtype),
+        kernel(_fold, kind, features.dtype, pairs.rows.dtype, channels),
+    )
     seconds = (work + rows) * (channels + 8) / _RATE
     threads.run(code, [*pairs, features, out, *others], [], ceiling(rows, BLOCK), seconds, work)
     return out
@@ -107,10 +111,10 @@ def _depthwise_gradient(stored: np.dtype, row_dtype: np.dtype, channels: int) ->
 
 def depthwise_gradient(features: np.ndarray, gradient: np.ndarray, pairs: Pairs) -> np.ndarray:
     """(offsets, channels), in the type of the sums."""
-    (offsets, count, _), channels, work = pairs[1].shape, features.shape[1], len(pairs[0])
+    (offsets, count, _), channels, work = pairs.groups.shape, features.shape[1], len(pairs.rows)
     run, count = runs(count, offsets * channels, features.size + gradient.size)
     parts = np.zeros((count, offsets, channels), sum_dtype(features.dtype))
-    code = kernel(_depthwise_gradient, features.dtype, pairs[0].dtype, channels)
+    code = kernel(_depthwise_gradient, features.dtype, pairs.rows.dtype, channels)
     threads.run(code, [*pairs, features, gradient, parts], [run], count, work * (channels + 8) / _RATE, work)
     return add_parts(parts)
 

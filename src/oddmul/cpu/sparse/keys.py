@@ -243,8 +243,8 @@ def rank(numbers: np.ndarray, distinct: int) -> tuple[np.ndarray, np.ndarray]:
     return ranks, counts
 
 
-def unique(sites: np.ndarray, fields: Fields, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+def unique(sites: np.ndarray, extent: Sequence[Sequence[int]], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """The distinct sites in the order first seen, and where each site is among them."""
-    numbers = np.empty(len(sites), row_dtype(len(sites)))
+    fields, numbers = Fields(*extent), np.empty(len(sites), row_dtype(len(sites)))
     table = number(fields.encode(sites, [Scaling()] * sites.shape[1])[0], numbers, 1.5)
     return fields.decode(table.keys[1:], dtype), numbers

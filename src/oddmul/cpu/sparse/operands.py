@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 
+from oddmul.arrays import BFLOAT16, to_numpy
 from oddmul.cpu.staging import BYTE, INDEX, LINE, Index, Pointer, Value, index, loop, target
 from oddmul.cpu.views import Arguments, Layout, Matrix, to_half
 
-Pairs: TypeAlias = tuple[np.ndarray, np.ndarray]  # `rows` and `groups`, as `sparse.pairs.Pairs` describes them
-
-BLOCK = 512  # target rows that one thread owns
 _UNROLLED = 8  # vectors of a row
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype("float64" if dtype.itemsize == 8 else "float32")
+
+
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A contiguous array of `dtype`."""
+    if array.dtype != dtype:
+        if array.dtype == BFLOAT16:
+            array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        if dtype == BFLOAT16:  # which only a tensor brings
+            array = to_numpy(sys.modules["torch"].tensor(np.ascontiguousarray(array)).bfloat16(), "array")
+    return np.asarray(array, dtype, order="C")
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -6,6 +6,9 @@ import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
+from oddmul.cpu.sparse.operands import converted
+from oddmul.cpu.sparse.pairs import Pairs
+from oddmul.cpu.sparse.rulebooks import reverse
 from oddmul.cpu.staging import INDEX, Value, Variable, index, lanewise, loop, when
 from oddmul.cpu.vector import any_lane
 from oddmul.cpu.views import Arguments, Layout, layout
@@ -30,7 +33,7 @@ def _cells(form: Layout, dtype: np.dtype, axes: int) -> Value:
     return kept.value
 
 
-def cells(points: np.ndarray, batch: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cells(points: np.ndarray, batch: np.ndarray | None, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The site of each point that is kept, and which those are. Cells too far for 64 bits stay far.
 
     `frame` has the points' dtype, and a row each for origin, size, low, high, first and last. A point x is kept if
@@ -38,9 +41,17 @@ def cells(points: np.ndarray, batch: np.ndarray, frame: np.ndarray) -> tuple[np.
     """
     count, axes = points.shape
     sites, chosen = np.empty((count, 1 + axes), INDEX), np.empty(count, INDEX)
-    arrays = [points, frame, batch.astype(INDEX, copy=False), sites, chosen]
+    arrays = [points, frame, np.zeros(count, INDEX) if batch is None else converted(batch, INDEX), sites, chosen]
     kept = threads.run(kernel(_cells, layout(points), frame.dtype, axes), arrays, [])
     return sites[:kept], chosen[:kept]
+
+
+def gather(chosen: np.ndarray, numbers: np.ndarray, points: int, voxels: int) -> tuple[Pairs, np.ndarray, np.ndarray]:
+    """The pairs from the chosen points to their voxels, each point's voxel or -1, and the points in each voxel."""
+    backward = Pairs(np.stack([numbers, chosen], axis=1), np.array([[[0, len(chosen)]]], INDEX))
+    rows = np.full(points, -1, INDEX)
+    rows[chosen] = numbers
+    return reverse(backward, voxels, points), rows, np.bincount(numbers, minlength=voxels)
 
 
 def _deal(dtype: np.dtype, row_dtype: np.dtype, channels: int) -> None:
@@ -58,9 +69,17 @@ def _deal(dtype: np.dtype, row_dtype: np.dtype, channels: int) -> None:
                     packed[(voxel * most + place) * channels + j] = points[point * channels + j]
 
 
-def deal(points: np.ndarray, chosen: np.ndarray, numbers: np.ndarray, voxels: int, most: int) -> tuple[np.ndarray, ...]:
-    """The first `most` points of each of the first `voxels`, how many each got, and each point's voxel or -1."""
+def deal(
+    points: np.ndarray, chosen: np.ndarray, numbers: np.ndarray, voxels: int, most: int, fill: bool
+) -> tuple[np.ndarray, ...]:
+    """The first `most` points of each of the first `voxels`, how many each got, and each point's voxel or -1.
+
+    Empty places hold 0, or the voxel's mean if `fill`.
+    """
     packed, counts = np.zeros((voxels, most, points.shape[1]), points.dtype), np.zeros(voxels, np.int32)
     rows, code = np.full(len(points), -1, INDEX), kernel(_deal, points.dtype, numbers.dtype, points.shape[1])
     threads.run(code, [points, packed, counts, chosen, rows, numbers], [len(chosen), voxels, most])
+    if fill:
+        means = packed.sum(1, keepdims=True) / counts.astype(points.dtype)[:, None, None]
+        np.copyto(packed, means, where=(np.arange(most) >= counts[:, None])[..., None])
     return packed, counts, rows

@@ -16,7 +16,8 @@ from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
 from oddmul.cpu.elementary import multiply_add
 from oddmul.cpu.fetch import fetch_numbers, prefetch
-from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs, Rows, aligned, odd_lines, sum_dtype
+from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
+from oddmul.cpu.sparse.pairs import BLOCK, Pairs
 from oddmul.cpu.staging import (
     INDEX,
     Index,
@@ -245,7 +246,7 @@ def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs:
     """`weights` is (offsets, groups, inputs, outputs), with any strides. `bias` has the type of the sums."""
     offsets, groups, inputs, outputs = weights.shape
     layer, pack, forward, panels = _plan(
-        targets.current(), features.dtype, pairs[0].dtype, layout(weights), weights.shape[1:]
+        targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:]
     )
     packed = aligned((offsets * panels, inputs, layer.width), bias.dtype)
     seconds = packed.size / _PACKING_RATE
@@ -255,11 +256,11 @@ def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs:
         given, bias = bias.reshape(groups, outputs), np.zeros((groups, layer.across * layer.width), bias.dtype)
         bias[:, :outputs] = given
 
-    out, seconds = aligned((rows, groups * outputs), features.dtype), layer.seconds(len(pairs[0]) + rows)
+    out, seconds = aligned((rows, groups * outputs), features.dtype), layer.seconds(len(pairs.rows) + rows)
     count, sharing = ceiling(rows, BLOCK), threads.threads_for(seconds)
     slab = ceiling(panels, max(ceiling(panels, layer.slab), ceiling(4 * sharing, count) if sharing > 1 else 1))
     arrays = [*pairs, features, out, packed, bias]
-    threads.run(forward, arrays, [slab], count * ceiling(panels, slab), seconds, len(pairs[0]))
+    threads.run(forward, arrays, [slab], count * ceiling(panels, slab), seconds, len(pairs.rows))
     return out
 
 
@@ -338,11 +339,11 @@ def runs(blocks: int, part: int, operands: int) -> tuple[int, int]:
 
 def weight_gradient(features: np.ndarray, gradient: np.ndarray, pairs: Pairs, groups: int) -> np.ndarray:
     """(offsets, groups, inputs, outputs), in the type of the sums."""
-    (offsets, count, _), inputs, outputs = pairs[1].shape, features.shape[1] // groups, gradient.shape[1] // groups
-    layer = _layer(targets.current(), features.dtype, pairs[0].dtype, groups, inputs, outputs)
+    (offsets, count, _), inputs, outputs = pairs.groups.shape, features.shape[1] // groups, gradient.shape[1] // groups
+    layer = _layer(targets.current(), features.dtype, pairs.rows.dtype, groups, inputs, outputs)
     run, count = runs(count, offsets * inputs * layer.panels * layer.width, features.size + gradient.size)
     parts = aligned((count, offsets, groups, inputs, layer.across * layer.width), sum_dtype(features.dtype))
-    tasks, work = count * offsets * ceiling(layer.panels, layer.slab), len(pairs[0])
+    tasks, work = count * offsets * ceiling(layer.panels, layer.slab), len(pairs.rows)
     arrays = [*pairs, features, gradient, parts]
     threads.run(kernel(_weight_gradient, layer), arrays, [run], tasks, layer.seconds(work), work)
     return add_parts(parts[..., :outputs])

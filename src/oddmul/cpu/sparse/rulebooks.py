@@ -14,7 +14,8 @@ from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
 from oddmul.cpu.sparse import keys as hashing
 from oddmul.cpu.sparse.keys import CLASS, Fields, Key, Scaling, load_key, moved, probe, row_dtype, store_key, within
-from oddmul.cpu.sparse.operands import BLOCK, Groups, Pairs
+from oddmul.cpu.sparse.operands import Groups
+from oddmul.cpu.sparse.pairs import BLOCK, Pairs
 from oddmul.cpu.staging import (
     INDEX,
     WORD,
@@ -62,7 +63,7 @@ class _Passes:
 
     def fill(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> Pairs:
         self._run(True, arrays, integers)
-        return self._rows, self._groups
+        return Pairs(self._rows, self._groups)
 
     def both(self, arrays: Sequence[np.ndarray], integers: Sequence[int]) -> Pairs:
         self.count(arrays, integers)
@@ -93,9 +94,18 @@ def _reverse(old: np.dtype, new: np.dtype) -> None:
 
 def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
     """The same pairs from target to source. They may come in blocks of any size."""
-    offsets, dtype, seconds = len(pairs[1]), row_dtype(sources, targets), len(pairs[0]) * 2e-9
+    offsets, dtype, seconds = len(pairs.groups), row_dtype(sources, targets), len(pairs.rows) * 2e-9
     size, tasks = threads.share(offsets, seconds)
-    return _Passes(kernel(_reverse, pairs[0].dtype, dtype), dtype, offsets, sources, tasks, seconds).both(pairs, [size])
+    return _Passes(kernel(_reverse, pairs.rows.dtype, dtype), dtype, offsets, sources, tasks, seconds).both(
+        pairs, [size]
+    )
+
+
+def from_lists(lists: Sequence[np.ndarray], sources: int, targets: int) -> tuple[Pairs, Pairs]:
+    """Both directions, from each offset's rows of (source, target)."""
+    ends = np.cumsum([0, *map(len, lists)])
+    backward = reverse(Pairs(np.concatenate(lists), np.stack([ends[:-1], ends[1:]], axis=1)[:, None]), sources, targets)
+    return reverse(backward, targets, sources), backward
 
 
 def _filter_word(words: Pointer, bits: Value, key: Key) -> Pointer:
@@ -237,6 +247,7 @@ def spread(
     ups: Sequence[int],
     downs: Sequence[int],
     stops: Sequence[int | None],
+    dtype: np.dtype,
 ) -> tuple[np.ndarray, Pairs]:
     """Each site c reaches every `(c * up + tap) / down` that is whole, and lies from 0 up to a stop that is not None.
 
@@ -264,6 +275,5 @@ def spread(
     passes = _Passes(code, row_dtype(most), len(steps), count, ceiling(count, BLOCK), seconds)
     reached = np.empty((passes.count([keys, *arrays], [count]), fields.words), WORD)
     pairs = passes.fill([reached, *arrays], [count])
-    table = hashing.number(reached, pairs[0][:, 0], 1.25)
-    narrow = sites.itemsize == 4 and min(low) >= -(2**31) and max(high) < 2**31
-    return fields.decode(table.keys[1:], sites.dtype if narrow else INDEX), pairs
+    table = hashing.number(reached, pairs.rows[:, 0], 1.25)
+    return fields.decode(table.keys[1:], dtype), pairs

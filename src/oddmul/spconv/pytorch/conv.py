@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from oddmul.arrays import untraced
+from oddmul.arrays import to_integer, untraced
 from oddmul.nn.sparse import conv
 from oddmul.sparse import Rulebook
-from oddmul.sparse.checks import per_axis, whole
+from oddmul.sparse.checks import per_axis
 from oddmul.spconv.core import ConvAlgo
 from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites
 from oddmul.spconv.pytorch.layer import SparseLayer, moved
@@ -47,9 +46,9 @@ class SparseConvolution(SparseLayer):
     ) -> None:
         recording = record_voxel_count and not inverse
         super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, recording, name)
-        self.in_channels = whole(in_channels, "in_channels", 1)
-        self.out_channels = whole(out_channels, "out_channels", 1)
-        self.groups = whole(groups, "groups", 1)
+        self.in_channels = to_integer(in_channels, "in_channels", 1)
+        self.out_channels = to_integer(out_channels, "out_channels", 1)
+        self.groups = to_integer(groups, "groups", 1)
         self.transposed = transposed
         self.inverse = inverse
         self.fp32_accum = fp32_accum
@@ -119,7 +118,7 @@ class SparseConvolution(SparseLayer):
             raise ValueError(
                 f"kernel_size is {self.kernel_size}; pass {list(earlier.geometry.kernel_size)}, as layer {key!r} has"
             )
-        if sites is not earlier.outputs and not np.array_equal(sites.array, earlier.outputs.array):
+        if not earlier.outputs.holds(sites.rows):
             raise ValueError(
                 f"indices have changed since layer {key!r}; its inverse needs the rows that it gave, in order"
             )

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import untraced
+from oddmul.arrays import gpu_of, untraced
 from oddmul.sparse.checks import require_rows
-from oddmul.spconv.pytorch.sites import IndiceData, Sites
+from oddmul.spconv.pytorch.sites import IndiceData, Indices, Sites
 
 __all__ = ["IndiceData", "SparseConvTensor"]
 
@@ -35,13 +35,20 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: Any = None,
     ) -> None:
-        self.features, self.indices, self.batch_size = features, indices, batch_size
+        self.features, self._indices, self.batch_size = features, Indices(indices, None), int(batch_size)
         self.spatial_shape = [int(size) for size in spatial_shape]
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.grid, self.voxel_num, self.benchmark, self.force_algo = grid, voxel_num, benchmark, force_algo
         self.benchmark_record: dict = {}
         self.thrust_allocator = self._timer = None
-        self._sites: Sites | None = None  # what `indices` held when a layer last looked
+
+    @property
+    def indices(self) -> Tensor:
+        return self._indices.get()
+
+    @indices.setter
+    def indices(self, indices: Tensor) -> None:
+        self._indices = Indices(indices, self._indices.sites)
 
     @classmethod
     def from_dense(cls, x: Tensor) -> SparseConvTensor:
@@ -79,13 +86,13 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> Tensor:
         """(batch, channels, *grid), or with channels last. The rows at a repeated site are added."""
         sites, channels = checked_sites(self), self.features.shape[1]
-        batch, *axes = torch.from_numpy(sites.array).long().unbind(1)
+        batch, *axes = sites.rows.long().unbind(1)
         cell = sum(axis * math.prod(sites.shape[i + 1 :]) for i, axis in enumerate(axes))
         size = math.prod(sites.shape)
         if not channels_first:
             out = self.features.new_zeros(sites.batch_size * size, channels)
             return out.index_add_(0, batch * size + cell, self.features).view(sites.batch_size, *sites.shape, channels)
-        places = (batch * (channels * size) + cell) + torch.arange(channels)[:, None] * size
+        places = (batch * (channels * size) + cell) + torch.arange(channels, device=batch.device)[:, None] * size
         out = self.features.new_zeros(sites.batch_size * channels * size)
         out.scatter_add_(0, places.flatten(), self.features.T.flatten())
         return out.view(sites.batch_size, channels, *sites.shape)
@@ -109,17 +116,18 @@ class SparseConvTensor:
 def checked_sites(x: Any, ndim: int | None = None) -> Sites:
     if not isinstance(x, SparseConvTensor):
         raise TypeError(f"input is a {type(x).__name__}; pass a SparseConvTensor from oddmul.spconv.pytorch")
-    sites = Sites.of(x)
+    sites = x._indices.checked(tuple(map(int, x.spatial_shape)), int(x.batch_size))
     if ndim not in (None, len(sites.shape)):
         raise ValueError(f"input has spatial_shape {list(sites.shape)}; this layer needs {ndim} dimensions")
-    require_rows(x.features.shape, "features", len(sites.array))
+    require_rows(x.features.shape, "features", len(sites.rows))
+    gpu_of(features=x.features, indices=sites.rows)
     return sites
 
 
 @untraced
 def aligned_features(tensors: Sequence[SparseConvTensor]) -> list[Tensor]:
     """The features of tensors whose rows match."""
-    first = tensors[0].indices
-    if not all(x.indices is first or torch.equal(x.indices, first) for x in tensors):
+    first = tensors[0]
+    if not all(x._indices is first._indices or torch.equal(x.indices, first.indices) for x in tensors):
         raise ValueError("these sparse tensors have different indices; add them with functional.sparse_add")
     return [x.features for x in tensors]

@@ -1,6 +1,5 @@
 """Adding sparse tensors whose sites differ."""
 
-import numpy as np
 import torch
 
 from oddmul.arrays import untraced
@@ -15,11 +14,11 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     sites = [checked_sites(x) for x in tens]
     if len(grids := {(s.batch_size, s.shape, x.features.shape[1]) for s, x in zip(sites, tens)}) != 1:
         raise ValueError(f"the tensors have batch_size, spatial_shape and channels {sorted(grids)}; these must agree")
-    order = sorted(range(len(tens)), key=lambda i: -len(sites[i].array))
+    order = sorted(range(len(tens)), key=lambda i: -len(sites[i].rows))
     largest, first = tens[order[0]], sites[order[0]]
-    rulebook = Rulebook.strided(torch.from_numpy(np.concatenate([sites[i].array for i in order])), 1)
+    rulebook = Rulebook.strided(torch.cat([sites[i].rows for i in order]), 1)
     result = largest.replace_feature(pool(torch.cat([tens[i].features for i in order]), rulebook, "sum"))
-    if not np.array_equal(rulebook.sites.numpy(), first.array):
+    if not first.holds(rulebook.sites):
         result.indices, result.indice_dict = rulebook.sites, {}
     return result
 

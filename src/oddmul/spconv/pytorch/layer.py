@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from oddmul.arrays import to_integer
 from oddmul.sparse import Rulebook
-from oddmul.sparse.checks import per_axis, whole
+from oddmul.sparse.checks import per_axis
 from oddmul.spconv.core import ConvAlgo
 from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites
 from oddmul.spconv.pytorch.modules import SparseModule
-from oddmul.spconv.pytorch.sites import Geometry, IndiceData, Sites
+from oddmul.spconv.pytorch.sites import Geometry, IndiceData, Indices, Sites
 
 
 class SparseLayer(SparseModule):
@@ -27,7 +28,7 @@ class SparseLayer(SparseModule):
         name: str | None,
     ) -> None:
         super().__init__(name)
-        self.ndim, self.subm, self.indice_key = whole(ndim, "ndim", 1), subm, indice_key
+        self.ndim, self.subm, self.indice_key = to_integer(ndim, "ndim", 1), subm, indice_key
         self.kernel_size = list(per_axis(kernel_size, "kernel_size", ndim, 1))
         self.stride = list(per_axis(stride, "stride", ndim, 1))
         self.padding = list(per_axis(padding, "padding", ndim, 0))
@@ -69,5 +70,5 @@ class SparseLayer(SparseModule):
 
 def moved(input: SparseConvTensor, sites: Sites) -> SparseConvTensor:
     out = input.shadow_copy()
-    out.indices, out.spatial_shape, out._sites = sites.indices(), list(sites.shape), sites
+    out._indices, out.spatial_shape = Indices(None, sites), list(sites.shape)
     return out

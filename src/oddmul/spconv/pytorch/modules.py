@@ -62,7 +62,7 @@ class SparseSequential(SparseModule):
         for module in self:
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
-            elif input.indices.shape[0]:
+            elif input.features.shape[0]:
                 input = input.replace_feature(module(input.features))
         return input
 

@@ -78,7 +78,7 @@ class _GlobalPool(SparseModule):
     @untraced
     def forward(self, input: SparseConvTensor) -> torch.Tensor:
         sites = checked_sites(input)
-        pairs = torch.stack([torch.arange(len(sites.array)), input.indices[:, 0].long()], 1)
+        pairs = torch.stack([torch.arange(len(sites.rows), device=sites.rows.device), sites.rows[:, 0].long()], 1)
         return pool(input.features, Rulebook.from_pairs([pairs], len(pairs), sites.batch_size), self.how)
 
 

@@ -1,4 +1,4 @@
-"""Modules that make or combine lists of sparse tensors with the same indices."""
+"""Modules that make or combine lists of sparse tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from oddmul.spconv.pytorch.core import SparseConvTensor, aligned_features
+from oddmul.spconv.pytorch.functional import sparse_add
 from oddmul.spconv.pytorch.modules import SparseModule
 
 
@@ -23,6 +24,13 @@ class ConcatTable(SparseModule):
 class AddTable(SparseModule):
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return input[0].replace_feature(sum(aligned_features(input)))
+
+
+class AddTableMisaligned(SparseModule):
+    """Adds tensors whose indices may differ."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return sparse_add(*input)
 
 
 class JoinTable(SparseModule):

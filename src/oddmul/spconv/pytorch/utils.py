@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import require_cpu, untraced
+from oddmul.arrays import untraced
+from oddmul.sparse.checks import result
 from oddmul.spconv.utils import Voxeliser
 
 
 class PointToVoxel(Voxeliser):
-    """Gives each voxel's first points, its zyx indices, and how many points it keeps."""
+    """Gives each voxel's first points, its zyx indices, and how many points it keeps, on the points' device."""
 
     def __init__(
         self,
@@ -24,7 +25,6 @@ class PointToVoxel(Voxeliser):
     ) -> None:
         super().__init__(vsize_xyz, coors_range_xyz, num_point_features, max_num_voxels, max_num_points_per_voxel)
         self.device = torch.device(device)
-        require_cpu(self.device, "device")
 
     def __call__(self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False) -> tuple[Tensor, ...]:
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
@@ -34,7 +34,7 @@ class PointToVoxel(Voxeliser):
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, ...]:
         """Also each point's voxel, or -1."""
-        return tuple(map(torch.from_numpy, self._voxelize(pc, empty_mean)))
+        return tuple(result(x, True) for x in self._voxelize(pc, empty_mean))
 
 
 def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:

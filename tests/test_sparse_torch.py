@@ -87,6 +87,22 @@ def test_transposed_against_conv_transpose3d(geometry):
     agree(operators.conv(x, w, rulebook), rows_at(dense, rulebook.sites), operands)
 
 
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "groups", "dtype"),
+    [
+        (1100, 13, 70, 1, torch.float32),
+        (1, 12, 60, 3, torch.float64),
+        (0, 6, 6, 1, torch.float64),
+        (530, 6, 6, 6, torch.float64),
+        (530, 20, 20, 1, torch.bfloat16),
+    ],
+)
+def test_pointwise_gives_the_bits_of_a_kernel_of_size_one(rows, inputs, outputs, groups, dtype):
+    x, w, b = operands = leaves((rows, inputs), (1, inputs // groups, outputs), outputs, dtype=dtype)
+    expected = operators.conv(x, w, Rulebook.submanifold(torch.zeros(rows, 2).int(), 1), b, groups=groups)
+    agree(operators.pointwise(x, w, b, groups=groups), expected, operands, rtol=0, atol=0)
+
+
 def small_rulebook():
     return Rulebook.strided(scene((3, 4), 0.5), 3, 2, 1)
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from oddmul.arrays import to_integer, untraced
 from oddmul.sparse import Rulebook, convolution, pooling
 from oddmul.sparse.checks import floats, kernels, require_rows, result, running
-from oddmul.sparse.rulebook import put_together, require_rulebook, require_sound
+from oddmul.sparse.rulebook import identity, put_together, require_rulebook, require_sound
 
-__all__ = ["conv", "pool"]
+__all__ = ["conv", "pointwise", "pool"]
 
 _DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _RULEBOOK = "Tensor rows, Tensor groups, Tensor back_rows, Tensor back_groups, SymInt inputs, SymInt outputs"
@@ -26,11 +26,21 @@ def conv(
     features: Tensor, weights: Tensor, rulebook: Rulebook, bias: Tensor | None = None, *, groups: int = 1
 ) -> Tensor:
     """`oddmul.sparse.conv`, with gradients. Under autocast, the features take its dtype."""
-    _require_operands(rulebook, features=features, weights=weights, **({} if bias is None else {"bias": bias}))
-    weights = convolution.grouped(weights, features.shape, None if bias is None else bias.shape, rulebook, groups)
+    weights = _grouped(features, weights, rulebook, bias, groups)
     if torch.is_autocast_enabled(features.device.type) and features.dtype != torch.float64:
         features = features.to(torch.get_autocast_dtype(features.device.type))
     return _conv(rulebook, features, weights, bias)
+
+
+@untraced
+def pointwise(features: Tensor, weights: Tensor, bias: Tensor | None = None, *, groups: int = 1) -> Tensor:
+    """`conv` with a kernel of one offset, at which each row meets itself. So it needs no rulebook."""
+    _require_floats(features=features)
+    rulebook = identity(floats(features, "features"))
+    if rulebook.device is None or groups != 1:
+        return conv(features, weights, rulebook, bias, groups=groups)
+    weights = _grouped(features, weights, rulebook, bias, 1)[0, 0].to(features.dtype)
+    return torch.nn.functional.linear(features, weights.T, None if bias is None else bias.to(features.dtype))
 
 
 def pool(features: Tensor, rulebook: Rulebook, how: str = "max") -> Tensor:
@@ -40,12 +50,21 @@ def pool(features: Tensor, rulebook: Rulebook, how: str = "max") -> Tensor:
     return _pool(rulebook, features, how)
 
 
+def _grouped(features: Tensor, weights: Tensor, rulebook: Rulebook, bias: Tensor | None, groups: int) -> Tensor:
+    _require_operands(rulebook, features=features, weights=weights, **({} if bias is None else {"bias": bias}))
+    return convolution.grouped(weights, features.shape, None if bias is None else bias.shape, rulebook, groups)
+
+
 def _require_operands(rulebook: Rulebook, **tensors: Any) -> None:
+    _require_floats(**tensors)
+    require_rulebook(rulebook, **tensors)
+
+
+def _require_floats(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) or x.dtype not in _DTYPES:
             found = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
             raise TypeError(f"{name} {found}; pass a tensor of float32, float64, bfloat16 or float16")
-    require_rulebook(rulebook, **tensors)
 
 
 def _taken_apart(rulebook: Rulebook) -> tuple:
@@ -204,17 +223,17 @@ _bias_gradient = _operator(  # on a CPU, torch's own sum would depend on the thr
     _empty_bias,
     lambda bias, wanted, rulebook, g: (bias.expand(g.shape),),
 )
-_pool = _operator(
-    "sparse_pool",
-    "Tensor features, str how",
-    lambda kernels, rulebook, x, how: kernels.fold(how, x, rulebook.forward, rulebook.outputs),
-    _empty_pool,
-    lambda g, wanted, rulebook, x, how: (_pool_gradient(rulebook, x, g, how), None),
-)
 _pool_gradient = _operator(
     "sparse_pool_gradient",
     "Tensor features, Tensor gradient, str how",
     lambda kernels, rulebook, x, g, how: kernels.unfold(how, x, g, rulebook.forward, rulebook.backward),
     _empty_features,
     _only_once,
+)
+_pool = _operator(
+    "sparse_pool",
+    "Tensor features, str how",
+    lambda kernels, rulebook, x, how: kernels.fold(how, x, rulebook.forward, rulebook.outputs),
+    _empty_pool,
+    lambda g, wanted, rulebook, x, how: (_pool_gradient(rulebook, x, g, how), None),
 )

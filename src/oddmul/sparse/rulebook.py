@@ -193,6 +193,13 @@ def require_rulebook(rulebook: Any, **operands: Any) -> None:
         )
 
 
+def identity(operand: Any) -> Rulebook:
+    """The rulebook in which each of an operand's rows meets only itself."""
+    rows = operand.shape[0] if operand.ndim else 0
+    pairs = kernels(operand).identity(rows, operand.device)
+    return Rulebook(rows, rows, (1,), None, None, pairs, pairs)
+
+
 def put_together(*parts: Any) -> Rulebook:
     """From the rows and groups of a CPU rulebook's two directions, then its inputs and outputs."""
     return Rulebook(parts[4], parts[5], tuple(parts[1].shape[:1]), None, None, Pairs(*parts[:2]), Pairs(*parts[2:4]))

@@ -7,7 +7,7 @@ from oddmul.cpu.sparse.choices import column_sums, correlate, fold, multiply, un
 from oddmul.cpu.sparse.keys import extent, unique
 from oddmul.cpu.sparse.operands import converted
 from oddmul.cpu.sparse.points import cells, deal, gather
-from oddmul.cpu.sparse.rulebooks import from_lists, reverse, spread, submanifold
+from oddmul.cpu.sparse.rulebooks import from_lists, identity, reverse, spread, submanifold
 
 __all__ = [
     "cells",
@@ -19,6 +19,7 @@ __all__ = [
     "fold",
     "from_lists",
     "gather",
+    "identity",
     "multiply",
     "reverse",
     "spread",

@@ -42,3 +42,7 @@ class Pairs(NamedTuple):
 
     def by_offset(self) -> list[np.ndarray]:
         return [self.listed(slice(offset, offset + 1)) for offset in range(len(self.groups))]
+
+
+class Identity(Pairs):
+    """One offset, at which each row is paired with itself."""

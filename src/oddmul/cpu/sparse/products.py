@@ -17,7 +17,7 @@ from oddmul.cpu.compile import Kernel, kernel
 from oddmul.cpu.elementary import multiply_add
 from oddmul.cpu.fetch import fetch_numbers, prefetch
 from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
-from oddmul.cpu.sparse.pairs import BLOCK, Pairs
+from oddmul.cpu.sparse.pairs import BLOCK, Identity, Pairs
 from oddmul.cpu.staging import (
     INDEX,
     Index,
@@ -115,29 +115,26 @@ def _layer(target: Target, dtype: np.dtype, row_dtype: np.dtype, groups: int, in
     return Layer(dtype, row_dtype, groups, inputs, outputs, height(vectors), vectors, lanes)
 
 
-def _tile(
-    layer: Layer,
-    steps: Index,
-    left: Callable[[Value], list[Pointer]],
-    right: Pointer,
-    totals: Callable[[int], Pointer],
-    height: int,
-) -> None:
-    """Add to row i of `totals` the sum over k of the number at `left(k)[i]` times row k of the panel `right`.
-
-    Rows are added one after another, so two of them may be the same.
-    """
+def _sums(
+    layer: Layer, steps: Index, left: Callable[[Value], list[Pointer]], right: Pointer, height: int
+) -> list[list[Value]]:
+    """Row i is the sum over k of the number at `left(k)[i]` times row k of the panel `right`."""
     lanes, vectors = layer.lanes, range(layer.vectors)
     sums = Variable([[constant(0, right.dtype, lanes) for _ in vectors] for _ in range(height)])
     for k in unrolled(0, steps, target().unroll):
         row = [(right + (k * layer.width + v * lanes)).load(lanes) for v in vectors]
         numbers = (at.load() for at in left(k))
         sums.value = [[multiply_add(x, y, z) for y, z in zip(row, old)] for x, old in zip(numbers, sums.value)]
-    for i, row in enumerate(sums.value):
+    return sums.value
+
+
+def _add(sums: list[list[Value]], totals: Callable[[int], Pointer]) -> None:
+    """Rows are added one after another, so two of them may go to the same place."""
+    for i, row in enumerate(sums):
         start = totals(i)
-        for v in vectors:
-            at = start + v * lanes
-            at.store(at.load(lanes) + row[v])
+        for v, vector in enumerate(row):
+            at = start + v * len(vector)
+            at.store(at.load(len(vector)) + vector)
 
 
 def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Value, Index, int]]:
@@ -212,7 +209,7 @@ def _forward(layer: Layer) -> None:
         if layer.inputs >= 64:  # a long tile hides the wait, and a short one has no time to spare
             for r in range(height):
                 prefetch(total(r), layer.width)
-        _tile(layer, layer.inputs, lambda k: [row + k for row in rows], weights, total, height)
+        _add(_sums(layer, layer.inputs, lambda k: [row + k for row in rows], weights, height), total)
 
     for offset in loop(0, pairs.offsets):
         for start, size in blocks(*pairs.span(offset, block), chunk):
@@ -229,24 +226,51 @@ def _forward(layer: Layer) -> None:
                 out.store(block * BLOCK + i, channel, vector, length)
 
 
+def _pointwise(layer: Layer) -> None:
+    """`_forward` for `Identity` pairs and features that need no widening: sums go straight to their rows."""
+    arguments, height = Arguments(), layer.height
+    features, out = (Rows(arguments, layer.dtype, layer.groups * size) for size in (layer.inputs, layer.outputs))
+    packed, bias = arguments.pointer(layer.dtype), arguments.pointer(layer.dtype)
+
+    def multiply(rows: list[Value], panel: Value) -> None:
+        starts = [features.at(row, layer.first_input(panel)) for row in rows]
+        weights = packed + panel * (layer.inputs * layer.width)
+        sums = _sums(layer, layer.inputs, lambda k: [start + k for start in starts], weights, height)
+        for channel, place, length in _panel_vectors(layer, out, panel):
+            assert isinstance(place, int)
+            more = (bias + (panel * layer.width + place)).load(layer.lanes)
+            for row, vectors in zip(rows, sums):
+                out.store(row, channel, more + vectors[place // layer.lanes], length)
+
+    chunk = max(4, _SOURCE_BYTES // (features.channels * layer.dtype.itemsize * height)) * height
+    for start, size in blocks(*arguments.span(arguments.integer(), out.count), chunk):
+        for panel in loop(0, layer.panels):
+            for i in loop(0, size, height):
+                multiply([start + least(i + r, size - 1) for r in range(height)], panel)
+
+
 class _Plan(NamedTuple):
     layer: Layer
     pack: Kernel
-    forward: Kernel
+    product: Kernel
     panels: int
 
 
 @lru_cache(maxsize=1024)
-def _plan(target: Target, dtype: np.dtype, row_dtype: np.dtype, form: Layout, sizes: tuple[int, ...]) -> _Plan:
+def _plan(
+    target: Target, dtype: np.dtype, row_dtype: np.dtype, form: Layout, sizes: tuple[int, ...], direct: bool
+) -> _Plan:
     layer = _layer(target, dtype, row_dtype, *sizes)
-    return _Plan(layer, kernel(_pack, form, sum_dtype(dtype), layer.vectors), kernel(_forward, layer), layer.panels)
+    product = kernel(_pointwise if direct else _forward, layer)
+    return _Plan(layer, kernel(_pack, form, sum_dtype(dtype), layer.vectors), product, layer.panels)
 
 
 def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs: Pairs, rows: int) -> np.ndarray:
     """`weights` is (offsets, groups, inputs, outputs), with any strides. `bias` has the type of the sums."""
     offsets, groups, inputs, outputs = weights.shape
-    layer, pack, forward, panels = _plan(
-        targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:]
+    direct = isinstance(pairs, Identity) and features.itemsize > 2
+    layer, pack, product, panels = _plan(
+        targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:], direct
     )
     packed = aligned((offsets * panels, inputs, layer.width), bias.dtype)
     seconds = packed.size / _PACKING_RATE
@@ -257,10 +281,14 @@ def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs:
         bias[:, :outputs] = given
 
     out, seconds = aligned((rows, groups * outputs), features.dtype), layer.seconds(len(pairs.rows) + rows)
+    if direct:
+        size, tasks = threads.share(rows, seconds / 2, layer.height)
+        threads.run(product, [features, out, packed, bias], [size], tasks, seconds / 2, rows)
+        return out
     count, sharing = ceiling(rows, BLOCK), threads.threads_for(seconds)
     slab = ceiling(panels, max(ceiling(panels, layer.slab), ceiling(4 * sharing, count) if sharing > 1 else 1))
     arrays = [*pairs, features, out, packed, bias]
-    threads.run(forward, arrays, [slab], count * ceiling(panels, slab), seconds, len(pairs.rows))
+    threads.run(product, arrays, [slab], count * ceiling(panels, slab), seconds, len(pairs.rows))
     return out
 
 
@@ -316,7 +344,7 @@ def _weight_gradient(layer: Layer) -> None:
     def multiply(steps: Value, i: Value, height: int, panel: Value) -> None:
         strip = left + (layer.first_input(first + panel) - window + i)
         numbers = lambda k: [strip + (k * pitch + r) for r in range(height)]  # noqa: E731
-        _tile(layer, steps, numbers, right + panel * panel_pitch, lambda r: total(panel, i + r), height)
+        _add(_sums(layer, steps, numbers, right + panel * panel_pitch, height), lambda r: total(panel, i + r))
 
     # Input channels are cut into strips whose heights differ by one at most, so that none is short of work.
     short, taller = divmod(layer.inputs, ceiling(layer.inputs, layer.height))

@@ -15,7 +15,7 @@ from oddmul.cpu.compile import Kernel, kernel
 from oddmul.cpu.sparse import keys as hashing
 from oddmul.cpu.sparse.keys import CLASS, Fields, Key, Scaling, load_key, moved, probe, row_dtype, store_key, within
 from oddmul.cpu.sparse.operands import Groups
-from oddmul.cpu.sparse.pairs import BLOCK, Pairs
+from oddmul.cpu.sparse.pairs import BLOCK, Identity, Pairs
 from oddmul.cpu.staging import (
     INDEX,
     WORD,
@@ -99,6 +99,12 @@ def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
     return _Passes(kernel(_reverse, pairs.rows.dtype, dtype), dtype, offsets, sources, tasks, seconds).both(
         pairs, [size]
     )
+
+
+def identity(count: int, device: object) -> Pairs:
+    rows, starts = np.empty((count, 2), row_dtype(count)), np.arange(0, count, BLOCK, dtype=INDEX)
+    rows[:, 0] = rows[:, 1] = np.arange(count, dtype=rows.dtype)
+    return Identity(rows, np.minimum(starts[None, :, None] + (0, BLOCK), count))
 
 
 def from_lists(lists: Sequence[np.ndarray], sources: int, targets: int) -> tuple[Pairs, Pairs]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from oddmul.arrays import to_integer, untraced
-from oddmul.nn.sparse import conv
+from oddmul.nn.sparse import conv, pointwise
 from oddmul.sparse import Rulebook
 from oddmul.sparse.checks import per_axis
 from oddmul.spconv.core import ConvAlgo
-from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites
+from oddmul.spconv.pytorch.core import SparseConvTensor, checked_sites, require_sparse
 from oddmul.spconv.pytorch.layer import SparseLayer, moved
 from oddmul.spconv.pytorch.sites import Geometry
 
@@ -78,8 +78,12 @@ class SparseConvolution(SparseLayer):
 
     @untraced
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
-        rulebook, out = self._route(input)
-        out.features = conv(input.features, self._matrices(), rulebook, self.bias, groups=self.groups)
+        if self.conv1x1:  # it reads neither its key nor the indices
+            require_sparse(input)
+            out = input.replace_feature(pointwise(input.features, self._matrices(), self.bias, groups=self.groups))
+        else:
+            rulebook, out = self._route(input)
+            out.features = conv(input.features, self._matrices(), rulebook, self.bias, groups=self.groups)
         return out if add_input is None else out + add_input
 
     def _matrices(self) -> Tensor:
@@ -104,11 +108,9 @@ class SparseConvolution(SparseLayer):
         )
 
     def _route(self, input: SparseConvTensor) -> tuple[Rulebook, SparseConvTensor]:
-        if not (self.conv1x1 or self.inverse):
+        if not self.inverse:
             return super()._route(input)
         sites, key = checked_sites(input, self.ndim), self.indice_key
-        if self.conv1x1:  # it neither reads nor sets its key
-            return sites.rulebook(Geometry("submanifold", (1,) * self.ndim, (1,) * self.ndim))[0], input.shadow_copy()
         earlier = input.indice_dict.get(key)
         if earlier is None or earlier.geometry.kind == "submanifold":
             raise ValueError(

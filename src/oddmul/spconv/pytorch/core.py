@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import gpu_of, untraced
+from oddmul.arrays import gpu_of, on_gpu, untraced
 from oddmul.sparse.checks import require_rows
 from oddmul.spconv.pytorch.sites import IndiceData, Indices, Sites
 
@@ -89,10 +89,16 @@ class SparseConvTensor:
         batch, *axes = sites.rows.long().unbind(1)
         cell = sum(axis * math.prod(sites.shape[i + 1 :]) for i, axis in enumerate(axes))
         size = math.prod(sites.shape)
+        if on_gpu(self.features):  # there, only this way of adding has a fixed order
+            out = self.features.new_zeros(sites.batch_size * size, channels)
+            out = out.index_put_((batch * size + cell,), self.features, True).view(
+                sites.batch_size, *sites.shape, channels
+            )
+            return out.movedim(-1, 1).contiguous() if channels_first else out
         if not channels_first:
             out = self.features.new_zeros(sites.batch_size * size, channels)
             return out.index_add_(0, batch * size + cell, self.features).view(sites.batch_size, *sites.shape, channels)
-        places = (batch * (channels * size) + cell) + torch.arange(channels, device=batch.device)[:, None] * size
+        places = (batch * (channels * size) + cell) + torch.arange(channels)[:, None] * size
         out = self.features.new_zeros(sites.batch_size * channels * size)
         out.scatter_add_(0, places.flatten(), self.features.T.flatten())
         return out.view(sites.batch_size, channels, *sites.shape)
@@ -113,9 +119,13 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self.features.shape}]"
 
 
-def checked_sites(x: Any, ndim: int | None = None) -> Sites:
+def require_sparse(x: Any) -> None:
     if not isinstance(x, SparseConvTensor):
         raise TypeError(f"input is a {type(x).__name__}; pass a SparseConvTensor from oddmul.spconv.pytorch")
+
+
+def checked_sites(x: Any, ndim: int | None = None) -> Sites:
+    require_sparse(x)
     sites = x._indices.checked(tuple(map(int, x.spatial_shape)), int(x.batch_size))
     if ndim not in (None, len(sites.shape)):
         raise ValueError(f"input has spatial_shape {list(sites.shape)}; this layer needs {ndim} dimensions")

@@ -38,7 +38,7 @@ def _edges(a: Any, over: Semiring, no_edge: Any) -> Any:
         values = a.detach() if tensor else a
         edges = a.new_empty(a.shape, dtype=arrays.torch_dtype(dtype)) if tensor else np.empty(a.shape, dtype)
         edges[...] = values
-        if no_edge is None and zero != 0 and _count(edges == 0) > _count(edges.diagonal() == 0):
+        if no_edge is None and zero != 0 and _count(zeros := edges == 0) > _count(zeros.diagonal()):
             raise ValueError(
                 "a has zeros off its diagonal; pass no_edge=0 if they mean no edge, as in SciPy, "
                 f"or no_edge={over.zero} if they are edges of weight 0"
@@ -63,10 +63,11 @@ def _mark(number: Any, dtype: np.dtype) -> float | None:
 
 def _check_weights(edges: Any, over: Semiring, zero: np.generic) -> None:
     """The laws of a semiring hold for all weights if they hold for the extremes."""
-    for weight in np.array([edges.min().item(), edges.max().item()], zero.dtype):
+    extremes = np.array([[edges.min().item(), edges.max().item()]], zero.dtype)
+    for weight, blocked in zip(extremes[0], matmul(np.array([[zero]]), extremes, over)[0]):
         if weight != weight:
             raise ValueError("a holds NaN; pass no_edge=np.nan if that means no edge")
-        if matmul([zero], [weight], over) != zero or over.add(zero, weight) != weight:
+        if blocked != zero or over.add(zero, weight) != weight:
             raise ValueError(
                 f"a holds {weight}, which is not a weight in this semiring: its zero, {zero}, would matter"
             )

@@ -47,6 +47,17 @@ def test_reachability_can_stop_and_go_on(monkeypatch, rng):
         same(om.boolean.closure(packed(a, "big words, transposed")), by_squaring(a))
 
 
+@pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
+def test_reachability_in_sparse_graphs(kind, rng):
+    for n, edges in (0, 0), (1, 1), (70, 80), (300, 2000), (4500, 6000):
+        ends, present = rng.integers(0, max(n, 1), (2, edges)), rng.random(edges) < 0.9  # some entries are stored zeros
+        a = scipy.sparse.coo_array((present, ends), (n, n)).asformat(kind)
+        steps = scipy.sparse.csgraph.shortest_path((a != 0).tocsr(), unweighted=True) < np.inf if n else a.toarray()
+        same(om.boolean.closure(a, reflexive=True), steps)
+        same(om.boolean.closure(a), a @ steps)
+        same(om.boolean.closure(a.toarray()), a @ steps)
+
+
 def test_only_nodes_on_cycles_reach_themselves():
     a = scipy.sparse.coo_array(([1] * 4, ([0, 1, 2, 3], [1, 2, 0, 3])), shape=(5, 5))
     same(np.diag(om.boolean.closure(a)), [1, 1, 1, 1, 0])

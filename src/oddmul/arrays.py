@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -13,10 +13,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
 GPU = "cuda"  # torch's name for AMD's too
-_DTYPES = {
-    f"torch.{np.dtype(code).name}": np.dtype(code)
-    for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-} | {"torch.bfloat16": BFLOAT16}
 
 
 def is_tensor(x: object) -> bool:
@@ -33,7 +29,7 @@ def wants_gradients(x: Any) -> bool:
 
 
 def on_gpu(x: Any) -> bool:
-    return is_tensor(x) and x.device.type == GPU
+    return is_tensor(x) and getattr(x, f"is_{GPU}")  # far quicker than asking for its device
 
 
 def gpu_of(**operands: Any) -> Any:
@@ -56,9 +52,15 @@ def dtype_of(tensor: Any, name: str) -> np.dtype:
     """What `to_numpy` would give as the dtype, after the same checks but for the device."""
     if tensor.layout != sys.modules["torch"].strided:
         raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a scipy.sparse array where bits are wanted")
-    if (dtype := _DTYPES.get(str(tensor.dtype))) is None:
+    if (dtype := _numpy_dtypes().get(tensor.dtype)) is None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; pass booleans, integers or floats of up to 64 bits")
     return dtype
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, np.dtype]:
+    codes = "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
+    return {torch_dtype(dtype): dtype for dtype in (*map(np.dtype, codes), BFLOAT16)}
 
 
 def torch_dtype(dtype: np.dtype) -> Any:
@@ -84,7 +86,8 @@ def to_memory(x: Any, name: str) -> Any:
 
 def _from_tensor(x: Any, name: str) -> np.ndarray:
     torch = sys.modules["torch"]
-    require_cpu(x.device, name)
+    if not x.is_cpu or on_gpu(x):
+        require_cpu(x.device, name)
     if dtype_of(x, name) is BFLOAT16:
         return x.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
     return x.numpy(force=True)

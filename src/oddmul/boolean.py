@@ -3,9 +3,9 @@
 from typing import Any
 
 from oddmul import arrays, cpu
-from oddmul.bits import BitMatrix, product
+from oddmul.bits import BitMatrix, product, reading
 from oddmul.bits.matrix import as_bits, wrap
-from oddmul.cpu import packing, reachability
+from oddmul.cpu import reachability
 
 __all__ = ["closure", "matmul"]
 
@@ -29,14 +29,16 @@ def closure(a: Any, reflexive: bool = False, *, progress: bool = False) -> BitMa
 
     `a` is a square matrix, given as for `matmul`, in which `a[i, j]` is an edge from i to j.
     """
-    a = as_bits(a, "a")
+    a = a if arrays.is_sparse(a) else as_bits(a, "a")
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; a graph is a square matrix")
+    if not isinstance(a, BitMatrix):
+        edges, transposed = reading.read_sparse(a, "a")
+        with cpu.running(progress, edges.bits):
+            return wrap(reachability.close(edges, bool(reflexive))._replace(transposed=transposed), 2, False)
     if a._packed.device:
         from oddmul.gpu import counts
 
         return wrap(counts.closure(a._packed, bool(reflexive)), 2, True)
     with cpu.running(progress, len(a), a._tensor):
-        graph = packing.copy(reachability.room(len(a)), a._packed)
-        reachability.close(graph, bool(reflexive))
-    return wrap(graph, 2, a._tensor)
+        return wrap(reachability.close(a._packed, bool(reflexive)), 2, a._tensor)

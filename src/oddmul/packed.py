@@ -8,6 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+class Compressed(NamedTuple):
+    """A sparse matrix of bits by rows, as in SciPy's CSR, with contiguous native arrays and every index in range."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    ones: np.ndarray  # booleans; an entry may be false, or repeated
+    bits: int
+
+
 class Packed(NamedTuple):
     """Each row of `words` is one line of `bits` bits: a row of the matrix or, if `transposed`, a column.
 

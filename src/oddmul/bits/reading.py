@@ -10,7 +10,7 @@ import numpy as np
 from oddmul import arrays
 from oddmul.bits import backends
 from oddmul.cpu import packing
-from oddmul.packed import Packed
+from oddmul.packed import Compressed, Packed
 
 _ADVICE = {
     "bits": "only 0 and 1 are bits. Pass `x % 2` or `x != 0` for counts, BitMatrix.from_signs(x) for signs, "
@@ -34,7 +34,8 @@ def _as_matrix(array: Any, name: str) -> Any:
 def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
     """One value an element. The rule is one of `packing.pack`'s."""
     if rule == "bits" and arrays.is_sparse(values):
-        return _read_sparse(values, name), values.ndim
+        rows, transposed = read_sparse(values, name)
+        return packing.pack_sparse(rows)._replace(transposed=transposed), values.ndim
     array = arrays.to_memory(values, name)
     require_signed(array, name, rule)
     packed = backends.packing(array).pack(_as_matrix(array, name), rule)
@@ -68,14 +69,23 @@ def refuse(values: Any, name: str, rule: str) -> NoReturn:
     raise ValueError(f"{name} changed while it was being read")
 
 
-def _read_sparse(sparse: Any, name: str) -> Packed:
+def read_sparse(sparse: Any, name: str) -> tuple[Compressed, bool]:
+    """The rows of a SciPy array, or its columns if it says so."""
     if sparse.ndim > 2:
         raise ValueError(f"{name} has shape {sparse.shape}; bits come as a matrix or a vector, so reshape it")
     if sparse.format == "csc":
         rows, transposed = sparse.T, True
     else:
         rows, transposed = (sparse if sparse.ndim == 2 else sparse.reshape(1, sparse.shape[0])).tocsr(), False
-    values = arrays.to_numpy(rows.data, name)
+    starts, values = rows.indptr, arrays.to_numpy(rows.data, name)
+    sound = len(starts) == rows.shape[0] + 1 and 0 <= starts[0] <= starts[-1] <= min(len(rows.indices), len(values))
+    used = rows.indices[: starts[-1]] if sound else starts
+    if (
+        not sound
+        or (starts[1:] < starts[:-1]).any()
+        or (len(used) and not 0 <= used.min() <= used.max() < rows.shape[1])
+    ):
+        raise ValueError(f"{name} has indices outside its shape {sparse.shape}; see its check_format()")
     if values.dtype.kind != "b":
         if not rows.has_canonical_format:  # repeated entries add up, as in toarray()
             rows = rows.copy()
@@ -85,10 +95,8 @@ def _read_sparse(sparse: Any, name: str) -> Packed:
             entry = bad.argmax()
             place = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
             _refuse(name, values[entry], place[:: -1 if transposed else 1][2 - sparse.ndim :], "bits")
-    packed = packing.pack_sparse(rows.indptr, rows.indices, values.astype(bool, copy=False), rows.shape[1])
-    if packed is None or packed.shape != rows.shape:
-        raise ValueError(f"{name} has indices outside its shape {sparse.shape}; see its check_format()")
-    return packed.T if transposed else packed
+    starts, columns = (np.ascontiguousarray(x, x.dtype.newbyteorder("=")) for x in (rows.indptr, rows.indices))
+    return Compressed(starts, columns, np.ascontiguousarray(values, bool), rows.shape[1]), transposed
 
 
 def is_big(bitorder: str) -> bool:

@@ -10,7 +10,7 @@ count, and the parities are put right once a row:
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from oddmul.cpu.staging import (
     ceiling,
     chunks,
     constant,
+    index,
     least,
     loop,
     pinned,
@@ -89,14 +90,15 @@ class _Counts(_Operands, nest.Scheme):
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, recipe)
-        self.shape, self.number = geometry, recipe.number
+        short = recipe.length == 0 and recipe.sink.filters and not recipe.weights
+        self.shape, self.number = geometry, np.dtype("int16") if short else recipe.number
         self.size, self.pitch = target().vector_bytes, geometry.depth // 8 + LINE
         self.fetched = scratch(BYTE, _FETCHED * self.pitch)
         narrow = recipe.length == 0 and target().popcount_bytes <= 2
         self.totals = Totals(np.dtype("int16") if narrow else self.number, geometry.rows, geometry.columns)
         kinds = 1 + recipe.weights  # parities, then weights
         self.row_terms = [scratch(self.number, geometry.rows + geometry.strip) for _ in range(kinds)]
-        self.column_terms = [scratch(self.number, geometry.columns + self.size) for _ in range(kinds)]
+        self.column_terms = [scratch(self.number, geometry.columns + 64) for _ in range(kinds)]
 
     def parities(self, words: Value) -> Value:
         raise NotImplementedError
@@ -148,7 +150,7 @@ class _Counts(_Operands, nest.Scheme):
             at += len(part)
 
     def finish(self, strip: Span, columns: Span, slot: Value) -> None:
-        lanes = max(8, min(32, self.sink.vectors * target().lanes(self.number.itemsize)))
+        lanes = max(8, min(64, (4 if self.sink.filters else 1) * target().lanes(self.number.itemsize)))
         for i in loop(0, strip.size):
             own = [terms[slot + i] for terms in self.row_terms]
             for j, count in chunks(0, columns.size, lanes):
@@ -313,11 +315,18 @@ class _Dots(_Operands, stream.Dots):
 
     group = 8
 
-    def __init__(self, arguments: Arguments, recipe: tuple[Recipe, int]) -> None:
+    def __init__(self, arguments: Arguments, recipe: tuple[Recipe, int, bool, bool]) -> None:
         super().__init__(arguments, recipe[0])
-        self.size, self.step = recipe[1], 8 * recipe[1]
+        _, self.size, self.single, self.ragged = recipe  # whether there is just one step, and whether the last is short
+        self.step = 8 * self.size
         # Tanimoto also needs the size of the union, which shares the distance's lane where both fit.
         self.kinds = 1 + (self.recipe.weights and self.recipe.length == 2)
+
+    def steps(self) -> Iterable[tuple[Value, Value | None]]:
+        """Short rows would spend most of their time on a loop or a tail that they do not have."""
+        if self.single:
+            return [(index(0), self.depth if self.ragged else None)]
+        return super().steps() if self.ragged else ((k, None) for k in loop(0, self.depth, self.step))
 
     def start(self) -> State:
         return [constant(0, WORD, self.group * self.size // 8)] * self.kinds
@@ -366,7 +375,7 @@ def feed(
     shape, arrays = (m, n, k), (x.words, y.words, *arrays)
     if streams:
         size = min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
-        stream.multiply(_Dots, (recipe, size), arrays, shape, shape, k // 8, members)
+        stream.multiply(_Dots, (recipe, size, k <= 8 * size, k % (8 * size) > 0), arrays, shape, shape, k // 8, members)
     elif machine.popcount_bytes:
         nest.multiply(_Pairs, recipe, arrays, shape, shape, members)
     else:

@@ -25,13 +25,11 @@ from oddmul.cpu.staging import (
     loop,
     scratch,
     target,
-    when,
-    where,
 )
 from oddmul.cpu.stream import BYTES_A_SECOND
 from oddmul.cpu.vector import any_lane, concatenate, first_lanes, fold_lanes, popcount
 from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, bit_layout, layout
-from oddmul.packed import Packed
+from oddmul.packed import Compressed, Packed
 
 OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _RUN = 1 << 16  # bits of one line that a block takes
@@ -188,32 +186,23 @@ def by_rows(bits: Packed) -> Packed:
     return copy(Packed.empty(*bits.shape), bits) if bits.transposed else bits
 
 
-def _scatter(pointer_type: np.dtype, index_type: np.dtype) -> Value:
+def _scatter(pointer_type: np.dtype, index_type: np.dtype) -> None:
     arguments = Arguments()
     starts, columns, values = arguments.pointer(pointer_type), arguments.pointer(index_type), arguments.pointer(BYTE)
     words = arguments.matrix(Layout(BYTE, 2, True, False))
-    entries, bits, per_task = arguments.integers(3)
-    broken = Variable(0)
-    for i in loop(*arguments.span(per_task, words.rows)):
+    for i in loop(*arguments.span(arguments.integer(), words.rows)):
         for j, count in chunks(0, words.columns, target().vector_bytes):
             words.store(i, j, constant(0, BYTE, target().vector_bytes), count)
-        first, stop = index(starts[i]), index(starts[i + 1])
-        sound = (first >= 0) & (first <= stop) & (stop <= entries)
-        broken.value |= index(~sound)
-        for entry in loop(first, where(sound, stop, first)):
+        for entry in loop(index(starts[i]), index(starts[i + 1])):
             j = index(columns[entry])
-            broken.value |= index((j < 0) | (j >= bits))
-            with when((j >= 0) & (j < bits), likely=True):
-                at = words.at(i, j >> 3)
-                at.store(at.load() | (least(values[entry], 1) << (j & 7).astype(BYTE)))
-    return broken.value
+            at = words.at(i, j >> 3)
+            at.store(at.load() | (least(values[entry], 1) << (j & 7).astype(BYTE)))
 
 
-def pack_sparse(starts: np.ndarray, columns: np.ndarray, ones: np.ndarray, bits: int) -> Packed | None:
-    """Pack compressed rows whose entries are booleans, or give None if an index is out of range."""
-    arrays = [np.ascontiguousarray(x, x.dtype.newbyteorder("=")) for x in (starts, columns, ones)]
-    result = Packed(np.empty((len(starts) - 1, (bits + 7) // 8), np.uint8), bits)
-    seconds = (result.words.size / 2 + 20 * len(columns)) / BYTES_A_SECOND
-    per_task, tasks = threads.share(len(result.words), seconds)
-    code, integers = kernel(_scatter, arrays[0].dtype, arrays[1].dtype), (min(len(columns), len(ones)), bits, per_task)
-    return None if threads.run(code, (*arrays, result.words), integers, tasks, seconds) else result
+def pack_sparse(rows: Compressed) -> Packed:
+    words = np.empty((len(rows.starts) - 1, (rows.bits + 7) // 8), np.uint8)
+    seconds = (words.size / 2 + 20 * len(rows.columns)) / BYTES_A_SECOND
+    per_task, tasks = threads.share(len(words), seconds)
+    code = kernel(_scatter, rows.starts.dtype, rows.columns.dtype)
+    threads.run(code, (*rows[:3], words), (per_task,), tasks, seconds)
+    return Packed(words, rows.bits)

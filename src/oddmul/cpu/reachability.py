@@ -1,18 +1,21 @@
-"""Transitive closure of a graph held as rows of bits, in place.
+"""Transitive closure of a graph, as rows of bits.
 
 One depth-first search finds the strongly connected components (Tarjan), each after all that it leads to. A
 component's row is then the OR of those components' rows. They are taken latest first, which leaves out every one
 that another already covers.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from oddmul.cpu import threads
+from oddmul.cpu import packing, threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.staging import (
     BOOL,
+    BYTE,
     INDEX,
     WORD,
     Pointer,
@@ -30,7 +33,7 @@ from oddmul.cpu.staging import (
 )
 from oddmul.cpu.vector import any_lane, set_bits, trailing_zeros
 from oddmul.cpu.views import Arguments
-from oddmul.packed import Packed
+from oddmul.packed import Compressed, Packed
 
 _ALIGN = 512  # bits; rows are padded with zeros to whole vectors
 _BUDGET = 1 << 26  # words to read before coming back to Python
@@ -40,15 +43,22 @@ def _bit(position: Value) -> Value:
     return constant(1, WORD) << (position & 63).astype(WORD)
 
 
-class _Search:
+def _taken_downward(bits: Pointer, word: Value) -> Iterator[Value]:
+    """A loop that clears the ones of a word, highest first, and gives their positions."""
+    with repeat(lambda: bits[word] != 0):
+        position = 64 * word + 63 - index(call("llvm.ctlz", bits[word], constant(0, BOOL)))
+        bits[word] ^= _bit(position)
+        yield position
+
+
+class _Search(ABC):
     """All its state is in arrays, so that it can stop and go on."""
 
-    def __init__(self) -> None:
-        arguments = Arguments()
+    def __init__(self, arguments: Arguments) -> None:
         self.rows, sets, lists, self.saved = (arguments.pointer(dtype) for dtype in (WORD, WORD, INDEX, INDEX))
         self.n, self.words, self.reflexive, self.budget = arguments.integers(4)
-        # Finished nodes; the ranks of those that a component points to; and its new row.
-        self.finished, self.targets, self.sum = (sets + i * self.words for i in range(3))
+        # Finished nodes; the ranks of those that a component points to; which words of that are not 0; a spare row.
+        self.finished, self.targets, self.summary, self.sum = (sets + i * self.words for i in range(4))
         # For each node: when it was found (from 1), the earliest open node that it reaches, where its row has been
         # read to, and its rank among the finished. Then the path, the open nodes, and the finished in order.
         self.found, self.low, self.cursor, self.rank, self.path, self.open, self.order = (
@@ -87,24 +97,21 @@ class _Search:
         self.opened.value += 1
         self.spent.value += self.words
 
+    @abstractmethod
     def _next_child(self, node: Value) -> Value:
-        """The next neighbour not yet found, or -1. Open ones passed on the way lower the node's `low`."""
-        row, position, child = self.row(node), Variable(self.cursor[node]), Variable(-1)
-        with repeat(lambda: (child.value < 0) & (position.value < self.n)):
-            word = position.value >> 6
-            ones = Variable(row[word] & ~self.finished[word] & ~(_bit(position.value) - 1))
-            position.value = 64 * (word + 1)
-            with repeat(lambda: (child.value < 0) & (ones.value != 0)):
-                other = 64 * word + index(trailing_zeros(ones.value))
-                ones.value &= ones.value - 1
-                self.spent.value += 1
-                for new in branches(self.found[other] == 0):
-                    if new:
-                        child.value, position.value = other, other + 1
-                    else:
-                        self.low[node] = least(self.low[node], self.found[other])
-        self.cursor[node] = position.value
-        return child.value
+        """The next neighbour not yet found, or -1. Open ones passed on the way go to `_meet`."""
+
+    @abstractmethod
+    def _gather(self, root: Value, members: tuple[Value, Value]) -> None:
+        """Make the row of a component's root. Its members are a span of the open nodes."""
+
+    def _meet(self, node: Value, other: Value, child: Variable) -> None:
+        self.spent.value += 1
+        for new in branches(self.found[other] == 0):
+            if new:
+                child.value = other
+            else:
+                self.low[node] = least(self.low[node], self.found[other])
 
     def _leave(self, node: Value) -> None:
         self.depth.value -= 1
@@ -123,30 +130,28 @@ class _Search:
         for i in self._vectors():
             (to + i).store((to + i).load(self.lanes) | (row + i).load(self.lanes))
 
+    def _aim_at(self, node: Value) -> None:
+        rank = self.rank[node]
+        self.targets[rank >> 6] |= _bit(rank)
+        self.summary[rank >> 12] |= _bit(rank >> 6)
+        self.spent.value += 2
+
+    def _add_targets(self, to: Pointer) -> None:
+        """`to` starts empty."""
+        last = self.done.value >> 12
+        for back in loop(0, last + 1):
+            for word in _taken_downward(self.summary, last - back):
+                for rank in _taken_downward(self.targets, word):
+                    other = self.order[rank]
+                    with when(to[other >> 6] & _bit(other) == 0):
+                        self._add(to, self.row(other))
+
     def _close(self, root: Value) -> None:
         """`root` and the open nodes after it are a component."""
         own, stop, first = self.row(root), self.opened.value, Variable(self.opened.value - 1)
         with repeat(lambda: self.open[first.value] != root):
-            self._add(own, self.row(self.open[first.value]))
             first.value -= 1
-        for i in self._vectors():
-            (self.sum + i).store(constant(0, WORD, self.lanes))
-            with when(any_lane((own + i).load(self.lanes) & (self.finished + i).load(self.lanes))):
-                for word in loop(i, i + self.lanes):
-                    for bit in set_bits(own[word] & self.finished[word]):
-                        rank = self.rank[64 * word + bit]
-                        self.targets[rank >> 6] |= _bit(rank)
-                        self.spent.value += 2
-        last = self.done.value >> 6
-        for back in loop(0, least(last + 1, self.words)):
-            word = last - back
-            with repeat(lambda: self.targets[word] != 0):  # noqa: B023
-                rank = 64 * word + 63 - index(call("llvm.ctlz", self.targets[word], constant(0, BOOL)))
-                self.targets[word] ^= _bit(rank)
-                other = self.order[rank]
-                with when(self.sum[other >> 6] & _bit(other) == 0):
-                    self._add(self.sum, self.row(other))
-        self._add(own, self.sum)
+        self._gather(root, (first.value, stop))
         with when(self.reflexive != 0):
             own[root >> 6] |= _bit(root)
         for i in loop(first.value, stop):
@@ -159,19 +164,82 @@ class _Search:
         self.opened.value = first.value
 
 
-def _search() -> Value:
-    return _Search().run()
+class _InPlace(_Search):
+    """A node's row holds its edges until it is finished."""
+
+    def _next_child(self, node: Value) -> Value:
+        row, position, child = self.row(node), Variable(self.cursor[node]), Variable(-1)
+        with repeat(lambda: (child.value < 0) & (position.value < self.n)):
+            word = position.value >> 6
+            ones = Variable(row[word] & ~self.finished[word] & ~(_bit(position.value) - 1))
+            position.value = 64 * (word + 1)
+            with repeat(lambda: (child.value < 0) & (ones.value != 0)):
+                self._meet(node, 64 * word + index(trailing_zeros(ones.value)), child)
+                ones.value &= ones.value - 1
+        self.cursor[node] = child.value + 1
+        return child.value
+
+    def _gather(self, root: Value, members: tuple[Value, Value]) -> None:
+        own = self.row(root)
+        for i in loop(members[0] + 1, members[1]):
+            self._add(own, self.row(self.open[i]))
+        for i in self._vectors():
+            (self.sum + i).store(constant(0, WORD, self.lanes))
+            with when(any_lane((own + i).load(self.lanes) & (self.finished + i).load(self.lanes))):
+                for word in loop(i, i + self.lanes):
+                    for bit in set_bits(own[word] & self.finished[word]):
+                        self._aim_at(64 * word + bit)
+        self._add_targets(self.sum)
+        self._add(own, self.sum)
 
 
-def room(n: int) -> Packed:
-    """An empty graph whose rows `close` can use."""
-    return Packed(Packed.zeros(n, -(-n // _ALIGN) * _ALIGN).words[:, : (n + 7) // 8], n)
+class _FromLists(_Search):
+    """The edges are compressed rows, and the rows of bits start empty."""
+
+    def __init__(self, arguments: Arguments, pointer_type: np.dtype, index_type: np.dtype) -> None:
+        self.starts, self.heads, self.ones = map(arguments.pointer, (pointer_type, index_type, BYTE))
+        super().__init__(arguments)
+
+    def _is_finished(self, node: Value) -> Value:
+        return self.finished[node >> 6] & _bit(node) != 0
+
+    def _next_child(self, node: Value) -> Value:
+        start, child = index(self.starts[node]), Variable(-1)
+        for edge in loop(start + self.cursor[node], index(self.starts[node + 1]), until=lambda: child.value >= 0):
+            other, self.cursor[node] = index(self.heads[edge]), edge + 1 - start
+            with when((self.ones[edge] != 0) & ~self._is_finished(other)):
+                self._meet(node, other, child)
+        return child.value
+
+    def _neighbours(self, members: tuple[Value, Value]) -> Iterator[Value]:
+        for i in loop(*members):
+            for edge in loop(index(self.starts[self.open[i]]), index(self.starts[self.open[i] + 1])):
+                with when(self.ones[edge] != 0):
+                    yield index(self.heads[edge])
+
+    def _gather(self, root: Value, members: tuple[Value, Value]) -> None:
+        for other in self._neighbours(members):
+            with when(self._is_finished(other)):
+                self._aim_at(other)
+        self._add_targets(own := self.row(root))
+        for other in self._neighbours(members):
+            own[other >> 6] |= _bit(other)
 
 
-def close(graph: Packed, reflexive: bool) -> None:
-    """`graph` came from `room`."""
+def _search(kind: Any, *types: np.dtype) -> Value:
+    return kind(Arguments(), *types).run()
+
+
+def close(graph: Packed | Compressed, reflexive: bool) -> Packed:
     n, words, done = graph.bits, -(-graph.bits // _ALIGN) * _ALIGN // 64, 0
-    arrays = graph.words, np.zeros((3, words), np.uint64), np.zeros((7, n), np.int64), np.zeros(5, np.int64)
+    result = Packed(Packed.zeros(n, 64 * words).words[:, : (n + 7) // 8], n)
+    arrays = [result.words, np.zeros((4, words), np.uint64), np.zeros((7, n), np.int64), np.zeros(5, np.int64)]
+    if isinstance(graph, Compressed):
+        code, arrays = kernel(_search, _FromLists, graph.starts.dtype, graph.columns.dtype), [*graph[:3], *arrays]
+    else:
+        code = kernel(_search, _InPlace)
+        packing.copy(result, graph)
     while done < n:
-        before, done = done, threads.run(kernel(_search), arrays, (n, words, reflexive, _BUDGET))
+        before, done = done, threads.run(code, arrays, (n, words, reflexive, _BUDGET))
         threads.report(done - before)
+    return result

@@ -49,7 +49,7 @@ class Counted(NamedTuple):
 class Sink(ABC):
     """The constructor takes the sink's arrays from the arguments. `form` is its compile-time data."""
 
-    vectors = 1  # how many it likes to be given at once
+    filters = False  # whether it drops most results at a glance, and so likes them many and narrow
 
     @abstractmethod
     def __init__(self, arguments: Arguments, form: Any) -> None: ...
@@ -130,7 +130,7 @@ class Scaled(Scores):
 class _Filter(Sink):
     """Few results pass, so a rough test on whole vectors comes first. A key is a distance, or minus a similarity."""
 
-    vectors = 4
+    filters = True
 
     @abstractmethod
     def limit(self, row: Value) -> Value:

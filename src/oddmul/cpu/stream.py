@@ -4,7 +4,7 @@ The long operand is read where it lies, several rows at once, so nothing is pack
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ class Dots(ABC):
 
     def choose(self, member: Value) -> None:  # noqa: B027
         """Turn to one product of the batch."""
+
+    def steps(self) -> Iterable[tuple[Value, Value | None]]:
+        return chunks(0, self.depth, self.step)
 
     def for_each(self, vector: Value) -> Value:
         return concatenate([vector] * self.group)
@@ -66,7 +69,7 @@ def _stream(kind: type[Dots], recipe: Any) -> None:
             columns = [column + (i if present is None else least(present - 1, i)) for i in range(dots.group)]
             for row in loop(0, dots.rows):
                 state = Variable(dots.start())
-                for k, count in chunks(0, dots.depth, dots.step):
+                for k, count in dots.steps():
                     state.value = dots.advance(state.value, row, columns, k, count)
                 dots.finish(fold_runs(dots.merge, state.value, dots.group), row, column, present)
 

@@ -57,9 +57,18 @@ def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value
 
 def fold_runs(combine: Callable[[list[Value], list[Value]], list[Value]], state: list[Value], runs: int) -> list[Value]:
     """Fold each of `runs` equal runs of lanes into one lane, in vectors that together make up a state."""
-    while (lanes := len(state[0])) > runs:
-        state = combine(*([x.shuffle(range(first, lanes, 2)) for x in state] for first in (0, 1)))
-    return state
+    size = state[0].dtype.itemsize
+    register, segment = target().lanes(size), max(1, SEGMENT // size)
+    owners = [lane * runs // len(state[0]) for lane in range(len(state[0]))]
+    while len(owners) > runs:
+        order = sorted(range(len(owners)), key=owners.__getitem__)
+        # Two registers fold into one. Each pair stays in its segment, and the runs are put in order only at the end.
+        pairs = sorted(
+            zip(order[::2], order[1::2]), key=lambda p: (p[0] // register // 2, p[0] % register // segment, p)
+        )
+        state = combine(*([x.shuffle(lanes) for x in state] for lanes in zip(*pairs)))
+        owners = [owners[lane] for lane, _ in pairs]
+    return [x.shuffle([owners.index(run) for run in range(runs)]) for x in state]
 
 
 def any_lane(vector: Value) -> Value:
@@ -72,7 +81,8 @@ def any_lane(vector: Value) -> Value:
 
 def first_lanes(count: Index, lanes: int) -> Value:
     """True in the first `count` lanes, for a count from 0 to `lanes`."""
-    return constant(range(lanes), "int8") < index(count).astype("int8")
+    # Left free, LLVM moves the comparison out of loops, and without mask registers carries it back a lane at a time.
+    return constant(range(lanes), "int8") < pinned(index(count).astype("int8").splat(SEGMENT)).shuffle([0] * lanes)
 
 
 def popcount(x: Value) -> Value:

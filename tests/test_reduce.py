@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import operator
 import pickle
 import sys
 import tracemalloc
@@ -39,8 +40,8 @@ SHAPES = {
 }
 
 
-def check(name, x, axis=None, **options):
-    found = getattr(reduce, name)(x, axis, **options)
+def check(name, x, axis=None, call=operator.call, **options):
+    found = call(getattr(reduce, name), x, axis, **options)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         dtype = np.asarray(DEFINITIONS[name](x, axis=axis, **options)).dtype.newbyteorder("=")
         exact = DEFINITIONS[name](x.astype(float) if x.dtype.kind == "f" else x, axis=axis, **options)

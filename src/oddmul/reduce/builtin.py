@@ -63,7 +63,8 @@ class Builtin(Reducer):
         out: Any = None,
         progress: bool = False,
     ) -> Any:
-        (call, given), tensor = self._prepared((x,), axis, keepdims, self._options(dtype, ddof)), arrays.is_tensor(x)
+        call, given = self._prepared((x,), axis, keepdims, self._options(dtype, ddof), out)
+        tensor = arrays.is_tensor(x)
         if dtype is not None and not tensor and call.stages.result_dtypes[0] == arrays.BFLOAT16:
             raise TypeError("dtype is bfloat16, which only a tensor can hold; pass a tensor, or np.float32")
         return call(given, out, tensor, progress)

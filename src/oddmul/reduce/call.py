@@ -1,6 +1,7 @@
 """A whole reduction of arrays in one layout: checked and planned once, and then quick to run again."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ class Call:
     def __init__(self, target: Target, stages: Stages, forms: tuple[Form, ...], sizes: Extent) -> None:
         stages.require_values(sizes.length)
         self.stages, self._sizes = stages, sizes
-        places = tuple((layout.dense_strides(sizes.result, dtype), dtype) for dtype in stages.result_dtypes)
+        places = layout.new_places(sizes, stages.result_dtypes)
         self._plan = None if 0 in sizes.whole else layout.plan(target, stages.monoid, sizes, forms, places)
         self.workspace_bytes = self._plan.workspace_bytes if self._plan else 0
 
@@ -38,16 +39,26 @@ class Call:
 
     def _outs(self, out: Any) -> tuple[tuple, Arrays]:
         """The user's `out` as a tuple, and the arrays behind it."""
-        outs, dtypes = out if isinstance(out, tuple) else (out,), self.stages.result_dtypes
-        if len(outs) != len(dtypes):
-            raise ValueError(f"out holds {len(outs)}; pass a tuple of {len(dtypes)}, one for each result")
+        outs = as_outs(out, self.stages)
         given = [arrays.numeric_out(x, self._sizes.result) for x in outs]
-        for i, (array, dtype) in enumerate(zip(given, dtypes)):
-            if widened(array.dtype).kind != "f" and not np.can_cast(widened(dtype), array.dtype):
-                raise TypeError(f"out has dtype {array.dtype}; pass floats, or a type that holds any {widened(dtype)}")
-            if any(np.shares_memory(array, other) for other in given[:i]):
-                raise ValueError("the arrays in out overlap; give each result memory of its own")
+        require_room(self.stages, [x.dtype for x in given], given)
         return outs, given
+
+
+def as_outs(out: Any, stages: Stages) -> tuple:
+    outs, wanted = out if isinstance(out, tuple) else (out,), len(stages.result_dtypes)
+    if len(outs) != wanted:
+        raise ValueError(f"out holds {len(outs)}; pass a tuple of {wanted}, one for each result")
+    return outs
+
+
+def require_room(stages: Stages, dtypes: Sequence[np.dtype], memory: Arrays) -> None:
+    """Check that each `out` can hold its result. Only the addresses of `memory` are used."""
+    for i, (dtype, result) in enumerate(zip(dtypes, map(widened, stages.result_dtypes))):
+        if widened(dtype).kind != "f" and not np.can_cast(result, dtype):
+            raise TypeError(f"out has dtype {dtype}; pass floats, or a type that holds any {result}")
+        if any(np.shares_memory(memory[i], other) for other in memory[:i]):
+            raise ValueError("the arrays in out overlap; give each result memory of its own")
 
 
 def _buffer(out: np.ndarray, inputs: Arrays) -> np.ndarray:

@@ -11,13 +11,14 @@ import numpy as np
 from oddmul import arrays
 from oddmul.cpu import target as targets
 from oddmul.cpu.reduction import plan as planning
-from oddmul.cpu.reduction.axes import Axis, Problem
 from oddmul.cpu.target import Target
+from oddmul.folding import Axis, Problem
 from oddmul.monoid import Monoid, widened
 
 Arrays = Sequence[np.ndarray]
 Shape = tuple[int, ...]
 Form = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and dtype
+Place = tuple[Shape, np.dtype]  # an output's strides and dtype
 
 
 class Extent(NamedTuple):
@@ -69,8 +70,10 @@ def forms(inputs: Arrays) -> tuple[Form, ...]:
     return tuple([(x.shape, x.strides, x.dtype) for x in inputs])
 
 
-def dense_strides(shape: Shape, dtype: np.dtype) -> Shape:
-    return tuple(math.prod(shape[i + 1 :]) * dtype.itemsize for i in range(len(shape)))
+def new_places(sizes: Extent, dtypes: Sequence[np.dtype]) -> tuple[Place, ...]:
+    """Of results in C order."""
+    steps = [math.prod(sizes.result[i + 1 :]) for i in range(len(sizes.result))]
+    return tuple((tuple(step * dtype.itemsize for step in steps), dtype) for dtype in dtypes)
 
 
 def position_strides(shape: Shape, axes: Shape) -> Shape:
@@ -78,16 +81,14 @@ def position_strides(shape: Shape, axes: Shape) -> Shape:
     return tuple(math.prod(shape[j] for j in axes if j > i) * (i in axes) for i in range(len(shape)))
 
 
-@lru_cache(maxsize=1024)
-def plan(
-    target: Target,
+def problem(
     monoid: Monoid,
     sizes: Extent,
     inputs: tuple[Form, ...],
-    outputs: tuple[tuple[Shape, np.dtype], ...],
+    outputs: tuple[Place, ...],
     positions: tuple[int, Shape] | None = None,
-) -> planning.Plan:
-    """`outputs` are strides and dtypes. `positions`, for a part of an array, are its first and their strides."""
+) -> Problem:
+    """`positions`, for a part of an array, are its first and their strides."""
     whole, axes = sizes.whole, sizes.axes
     first, steps = positions or (0, position_strides(whole, axes))
     operands = [
@@ -99,7 +100,7 @@ def plan(
         kept = iter(stride for i, stride in enumerate(strides) if len(strides) < len(whole) or i not in axes)
         operands.append(tuple(0 if i in axes else next(kept) for i in range(len(whole))))
     every = [Axis(size, strides) for size, strides in zip(whole, zip(*operands))]
-    problem = Problem(
+    return Problem(
         monoid,
         [dtype for *_, dtype in inputs],
         [dtype for _, dtype in outputs],
@@ -107,7 +108,12 @@ def plan(
         [every[i] for i in axes],
         (0,) * len(inputs) + (first,) + (0,) * len(outputs),
     )
-    return planning.plan(target, problem)
+
+
+@lru_cache(maxsize=1024)
+def plan(target: Target, *description: Any) -> planning.Plan:
+    """The CPU's plan for a `problem`."""
+    return planning.plan(target, problem(*description))
 
 
 def fill(

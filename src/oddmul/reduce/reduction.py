@@ -82,7 +82,7 @@ class Reduction(Reducer):
     def __call__(
         self, *inputs: Any, axis: Any = None, keepdims: bool = False, out: Any = None, progress: bool = False
     ) -> Any:
-        call, given = self._prepared(inputs, axis, keepdims, ())
+        call, given = self._prepared(inputs, axis, keepdims, (), out)
         return call(given, out, any(map(arrays.is_tensor, inputs)), progress)
 
     def _typed(self, dtypes: tuple[np.dtype, ...], length: int | None, *options: Any) -> Stages:

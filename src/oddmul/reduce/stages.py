@@ -16,13 +16,15 @@ from oddmul.reduce.layout import Arrays, Extent, Shape
 States = tuple[np.ndarray, ...]
 
 
-def _has_tangent(x: Any) -> bool:
-    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+def require_no_gradients(x: Any, name: str) -> None:
+    """Of a tensor, in either direction."""
+    if arrays.wants_gradients(x) or sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError(f"{name} requires gradients, which a reduction does not give; pass {name}.detach()")
 
 
 def operand(x: Any, name: str) -> np.ndarray:
-    if arrays.is_tensor(x) and (arrays.wants_gradients(x) or _has_tangent(x)):
-        raise ValueError(f"{name} requires gradients, which a reduction does not give; pass {name}.detach()")
+    if arrays.is_tensor(x):
+        require_no_gradients(x, name)
     return arrays.to_numpy(x, name)
 
 

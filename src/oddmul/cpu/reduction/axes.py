@@ -1,49 +1,24 @@
 """View any strided reduction as (members, rows, columns) under outer axes, and choose what the lanes hold."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from oddmul.cpu.reduction.recipe import LEAF, Vector
 from oddmul.cpu.staging import LINE
 from oddmul.cpu.target import Target
-from oddmul.monoid import Monoid
+from oddmul.folding import Axis, Problem, power_of_two
 
 STREAM_BYTES = 16 << 10  # shorter streams are no faster than one
 _WORKSPACE_SHARE = 256  # partial states take at most one byte for this many of the input
 _MOST_PIECES = 8  # separate loads that make up a vector
 
 
-class Axis(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # in bytes for each input, then in steps for the position, then in bytes for each output
-
-
-class Problem(NamedTuple):
-    """Fold the `reduced` axes. No size is 0."""
-
-    monoid: Monoid
-    inputs: Sequence[np.dtype]
-    outputs: Sequence[np.dtype]
-    kept: Sequence[Axis]
-    reduced: Sequence[Axis]
-    origin: Sequence[int]  # the offsets of the first element, laid out as strides are
-
-
-def power_of_two(limit: int) -> int:
-    """The largest one up to `limit`, and at least 1."""
-    return 1 << max(limit, 1).bit_length() - 1
-
-
 class Arrangement:
-    """Rows are reduced. Columns and members are kept, and `kept` and `reduced` hold the other axes."""
+    """Rows are reduced. Columns and members are kept, and `kept` and `reduced` hold the other axes. No size is 0."""
 
     def __init__(self, target: Target, problem: Problem) -> None:
         monoid, self._inputs = problem.monoid, problem.inputs
-        self.origin, self.single = list(problem.origin), Axis(1, (0,) * len(problem.origin))
-        self.kept, self.reduced = self._simplified(problem.kept), self._simplified(problem.reduced)
+        self.origin, self.single, self.reach = list(problem.origin), problem.single, problem.reach
+        self.kept, self.reduced = (problem.simplified([*map(self._upward, x)]) for x in (problem.kept, problem.reduced))
         self.results, self.length = (math.prod(axis.size for axis in axes) for axes in (self.kept, self.reduced))
         self.itemsize = max(dtype.itemsize for dtype in self._inputs)
         # The fewest values for each partial state that keep the workspace small.
@@ -55,14 +30,14 @@ class Arrangement:
         # For shorter rows, joining the lanes costs more than turning several rows on their side.
         fold_from = max(lanes, (4 if light else 32) * min(lanes, _MOST_PIECES))
 
-        self.rows = rows = self._take(self.reduced)
+        self.rows = rows = problem.take(self.reduced, LEAF)
         if self.kept and self.reach(self.kept[0]) <= self.reach(rows):
             self.columns = self.kept.pop(0)
         elif rows.size >= fold_from or (rows.size >= lanes and self.results < min(lanes, _MOST_PIECES)):
             self.columns = self.single
         else:
-            self.columns = self._take(self.kept)
-        self.members = self._take(self.kept)
+            self.columns = problem.take(self.kept, LEAF)
+        self.members = problem.take(self.kept, LEAF)
         wide = self.columns.size >= 16 * lanes and self.reach(self.columns) <= self.reach(rows)
         self.vector = self._vector(2 * lanes if wide and light else lanes)  # or the loop would cost more than the work
         if self.reach(rows) < LINE <= self.reach(self.columns) and self.is_long(self.columns):
@@ -81,28 +56,12 @@ class Arrangement:
         self.members = Axis(size - (width - 1) * apart, strides)
         self.columns = Axis(width, tuple(apart * stride for stride in strides))
 
-    def reach(self, axis: Axis) -> float:
-        """How far a step along `axis` moves through the inputs."""
-        return sum(map(abs, axis.strides[: len(self._inputs)])) or math.inf
-
-    def _simplified(self, axes: Sequence[Axis]) -> list[Axis]:
-        """Pointing up through memory, nearest neighbours first, and merged where they can be."""
-        merged: list[Axis] = []
-        for size, strides in sorted((axis for axis in reversed(axes) if axis.size > 1), key=self.reach):
-            if sum(strides[: len(self._inputs)]) < 0:
-                self.origin = [start + (size - 1) * stride for start, stride in zip(self.origin, strides)]
-                strides = tuple(-stride for stride in strides)
-            if merged and strides == tuple(merged[-1].size * stride for stride in merged[-1].strides):
-                merged[-1] = merged[-1]._replace(size=merged[-1].size * size)
-            else:
-                merged.append(Axis(size, strides))
-        return merged
-
-    def _take(self, axes: list[Axis]) -> Axis:
-        """Remove the nearest of the axes that is long enough for a loop, or else the longest."""
-        if not axes:
-            return self.single
-        return axes.pop(max(range(len(axes)), key=lambda i: min(axes[i].size, LEAF)))
+    def _upward(self, axis: Axis) -> Axis:
+        """Pointing up through memory."""
+        if sum(axis.strides[: len(self._inputs)]) >= 0:
+            return axis
+        self.origin = [start + (axis.size - 1) * stride for start, stride in zip(self.origin, axis.strides)]
+        return Axis(axis.size, tuple(-stride for stride in axis.strides))
 
     def _vector(self, lanes: int) -> Vector:
         members, rows, columns = self.members, self.rows, self.columns

@@ -12,11 +12,12 @@ import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
-from oddmul.cpu.reduction.axes import STREAM_BYTES, Arrangement, Axis, Problem, power_of_two
+from oddmul.cpu.reduction.axes import STREAM_BYTES, Arrangement
 from oddmul.cpu.reduction.fold import fold
 from oddmul.cpu.reduction.recipe import COORDINATES, LEAF, Access, Cuts, Recipe, Spacing
 from oddmul.cpu.staging import LINE, ceiling
 from oddmul.cpu.target import Target
+from oddmul.folding import Axis, Problem, power_of_two
 from oddmul.monoid import POSITION
 
 _RUN_STEPS = 16 * LEAF  # the most that one state takes before it goes onto the stack

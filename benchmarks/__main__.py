@@ -11,7 +11,7 @@ FAMILIES = list(report.pages())
 def lines(module, match):
     """A family either has `races()`, which yields them, or `table()`, which yields lines of its own."""
     if hasattr(module, "table"):
-        yield from module.table()
+        yield from module.table(match) if module.__name__.endswith("sweep") else module.table()
         return
     yield report.HEADER
     yield from (report.row(harness.race(entry)) for entry in module.races() if match in entry.job)

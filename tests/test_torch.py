@@ -199,3 +199,11 @@ def test_out_under_inference_mode():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.eye(2))
+
+
+def test_forward_mode_tangents_are_refused():
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(torch.ones(2, 2), torch.ones(2, 2))
+        for call in om.reduce.sum, lambda x: om.semiring.matmul(x, x, om.semiring.MIN_PLUS):
+            with pytest.raises(ValueError, match="tangent"):
+                call(x)

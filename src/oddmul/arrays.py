@@ -25,7 +25,11 @@ def is_sparse(x: object) -> bool:
 
 
 def wants_gradients(x: Any) -> bool:
-    return is_tensor(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled()
+    if not is_tensor(x):
+        return False
+    if sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError("an operand carries a forward-mode tangent, which oddmul would drop; use backward mode")
+    return x.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
 def on_gpu(x: Any) -> bool:

@@ -49,7 +49,7 @@ def _reduced(a: BitMatrix) -> tuple[Packed, np.ndarray]:
 def rank(a: Any, *, progress: bool = False) -> int:
     """The number of independent rows."""
     a = _matrix(a)
-    tall = a._packed.T if a.shape[1] > 4 * a.shape[0] else a._packed  # each panel of columns has a fixed cost
+    tall = a._packed.T if a.shape[1] > 4 * a.shape[0] > 256 else a._packed  # each panel of columns has a fixed cost
     with _running(a, progress):
         return elimination.rank(packing.copy(Packed.empty(*tall.shape), tall))
 

@@ -333,7 +333,7 @@ class _Dots(_Operands, stream.Dots):
 
     def advance(self, state: State, row: Value, columns: list[Value], k: Value, count: Value | None) -> State:
         query = self.for_each(self.y.reorder(self.x.load(row, k, self.size, count)))
-        others = concatenate([self.y.load_stored(column, k, self.size, count) for column in columns])
+        others = self._others(columns, k, count)
         if count is not None:
             others &= self.for_each(self.y.reorder(first_bits(count, self.size)))
         self.y.prefetch_group(columns[0], k, self.group, self.size)
@@ -341,6 +341,16 @@ class _Dots(_Operands, stream.Dots):
         if self.recipe.weights:
             counts.append(popcount((query | others).view(WORD)))
         return self.merge(state, counts if len(counts) == self.kinds else [counts[0] | (counts[1] << 32)])
+
+    def _others(self, columns: list[Value], k: Value, count: Value | None) -> Value:
+        if count is None or not self.y.layout.words.rows_dense:
+            return concatenate([self.y.load_stored(column, k, self.size, count) for column in columns])
+        others, after = Variable(constant(0, BYTE, self.group * self.size)), self.columns - 1 - columns[-1]
+        for followed in branches(after * self.y.words.strides[0] >= self.size, likely=True):  # by more of the array
+            others.value = concatenate(
+                [self.y.load_stored(j, k, self.size, None if followed else count) for j in columns]
+            )
+        return others.value
 
     def merge(self, first: State, second: State) -> State:
         return [x + y for x, y in zip(first, second)]

@@ -101,6 +101,12 @@ def test_a_result_that_replaces_its_operand(rng, mapped, capsys):
     assert np.array_equal(bounded(capsys, om.semiring.matmul, numbers, np.float32(turn), over, out=numbers), twice)
 
 
+def test_two_maps_of_one_file_overlap_only_where_they_meet(tmp_path):
+    first, other = (np.memmap(tmp_path / name, np.uint8, "w+", shape=100_000) for name in "ab")
+    second = np.asarray(np.memmap(tmp_path / "a", np.uint8, "r", offset=70_001))
+    assert [spill.may_share_memory(x, second[::-1]) for x in (first[:70_001], first[:70_002], other)] == [0, 1, 0]
+
+
 def test_only_what_grows_with_a_map_goes_to_disk(tmp_path):
     on_disk, shape = open_memmap(tmp_path / "x.npy", "w+", np.uint8, (4, 4)), (2, spill.HEAP_BYTES)
     assert not spill.empty(shape, np.uint8, np.asarray(on_disk).T[1:]).flags.owndata

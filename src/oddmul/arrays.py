@@ -210,7 +210,7 @@ def numeric_out(out: Any, shape: tuple[int, ...]) -> np.ndarray:
 def overlap(x: Any, y: Any) -> bool:
     """Whether the spans of memory of two arrays, or of two tensors, meet."""
     if isinstance(x, np.ndarray):
-        return np.may_share_memory(x, y)
+        return spill.may_share_memory(x, y)
     (a, b), (c, d) = _span(x), _span(y)
     return a < d and c < b
 
@@ -222,7 +222,7 @@ def _span(x: Any) -> tuple[int, int]:
 
 def result_buffer(out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
     """Where a kernel may write: `out`, unless there is none or it overlaps an input."""
-    if out is None or any(np.may_share_memory(out, array) for array in inputs):
+    if out is None or any(spill.may_share_memory(out, array) for array in inputs):
         return np.empty(shape, dtype) if out is None else spill.empty(shape, dtype, out)
     return out
 

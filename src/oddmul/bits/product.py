@@ -28,7 +28,7 @@ def matmul(operation: str, a: Any, b: Any, out: BitMatrix | None, method: str, p
 
         result = counts.multiply(operation, left, right)
     else:
-        if destination and any(np.may_share_memory(destination.words, x.words) for x in (left, right)):
+        if destination and any(spill.may_share_memory(destination.words, x.words) for x in (left, right)):
             rows, columns = destination.shape
             destination = Packed(spill.empty((rows, (columns + 7) // 8), np.uint8, destination.words), columns)
         with cpu.running(progress, a.shape[-1] * left.shape[0] * right.shape[1], tensor):

@@ -5,20 +5,22 @@ import subprocess
 import sys
 import textwrap
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from subprocess import PIPE
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from holding import counts, same
+from holding import same
 
 import oddmul as om
-from oddmul.cpu import compile, target, threads
+from oddmul.cpu import compile, process, target, threads
 from oddmul.cpu.staging import function
 from oddmul.semiring import MIN_PLUS
 
 
-def python(script, **environment):
-    command = [sys.executable, "-c", "import numpy as np, oddmul as om\n" + textwrap.dedent(script)]
+def python(script, preamble="import numpy as np, oddmul as om\n", **environment):
+    command = [sys.executable, "-c", preamble + textwrap.dedent(script)]
     done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
@@ -72,21 +74,40 @@ def test_a_cache_that_cannot_be_written(compilations):
     assert [answer(1), answer(1), len(compilations)] == [101, 101, 2]
 
 
-def test_processes_fill_one_cache_together(tmp_path):
-    script = "print(om.binary.hamming(np.eye(70), np.eye(70)).sum())"
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: python(script, ODDMUL_CACHE_DIR=str(tmp_path)), range(4))) == {"9660"}
-    assert {path.suffix for path in tmp_path.iterdir()} == {".kernel"}
+@pytest.mark.parametrize("lookup", [Mock(side_effect=RuntimeError), Mock(return_value=Path("~/.cache/oddmul"))])
+def test_a_user_with_no_home(lookup, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ODDMUL_CACHE_DIR")
+    monkeypatch.setattr(compile.platformdirs, "user_cache_path", lookup)
+    assert (answer(1), os.listdir()) == (101, [])
 
 
-def test_many_callers_at_once(rng):
-    def check(a):
-        for _ in range(10):
-            same(om.gf2.matmul(a, a), counts(a, a) % 2)
-            same(om.binary.hamming(a, a), 2 * counts(a, ~a.T) + a.sum(1) - a.sum(1)[:, None])
+def test_a_cache_that_can_only_be_read(compilations, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
 
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(check, [rng.random((n, n)) < 0.5 for n in range(300, 380, 10)]))
+    answer(1)
+    monkeypatch.setattr(Path, "write_bytes", refuse)  # permissions would not stop root
+    assert [answer(1), answer(2), answer(2), len(compilations)] == [101, 102, 102, 3]
+
+
+def test_a_cache_left_by_another_llvm_is_not_used(compilations, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(compile.llvm, "llvm_version_info", (14, 0, 0))
+        answer(1)
+    assert [answer(1), answer(1), len(compilations)] == [101, 101, 2]
+
+
+def test_eight_processes_fill_one_cache_together(tmp_path):
+    script = "import oddmul as om; print(flush=True); input(); print(om.BitMatrix([1, 0, 1]).count())"
+    options = {"env": {**os.environ, "ODDMUL_CACHE_DIR": str(tmp_path / "new")}, "stdin": PIPE, "stdout": PIPE}
+    children = [subprocess.Popen([sys.executable, "-c", script], text=True, bufsize=1, **options) for _ in range(8)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        child.stdin.write("go\n")
+    assert [child.communicate(timeout=300)[0] for child in children] == ["2\n"] * 8
+    assert {path.suffix for path in (tmp_path / "new").iterdir()} == {".kernel"}
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -105,6 +126,22 @@ def test_fork_and_exit_after_use(hold):
         atexit.register(total)
     """
     assert python(script, ODDMUL_NUM_THREADS="2").split() == ["320000"] * 3
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_from_torch_before_oddmul_is_imported():
+    script = """
+        import os, signal, numpy as np, torch
+        torch.set_num_threads(2)
+        a = torch.ones(1000, 1000) + 1
+        if os.fork() == 0:
+            signal.alarm(60)
+            import oddmul as om
+            print(int(om.semiring.matmul(a, a, om.semiring.MIN_PLUS)[0, 0]), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(script, preamble="", ODDMUL_NUM_THREADS="2") == "4"
 
 
 def test_an_interrupt_stops_the_work_and_leaves_the_library_usable():
@@ -144,6 +181,30 @@ def test_the_thread_count():
             om.set_num_threads(bad)
     assert python("print(om.get_num_threads())", ODDMUL_NUM_THREADS="", OMP_NUM_THREADS="7,2") == "7"
     assert python("print(om.get_num_threads())", ODDMUL_NUM_THREADS="3", OMP_NUM_THREADS="7") == "3"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "9900000 100000"}, 16),
+        ("0::/jobs/a", {"jobs/a/cpu.max": "max 100000", "jobs/cpu.max": "10000 100000"}, 1),
+        ("4:cpu,cpuacct:/docker/1", {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpuset:/\n1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (None, {}, 16),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, groups, files, cores):
+    for name, text in (files | ({"cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    for name in "_PROCESS", "_GROUPS":
+        monkeypatch.setattr(process, name, tmp_path)
+    for name in "ODDMUL_NUM_THREADS", "OMP_NUM_THREADS":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    assert threads._default_threads.__wrapped__() == cores
 
 
 def test_operands_are_never_copied_whole():

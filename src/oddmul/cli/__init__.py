@@ -31,7 +31,7 @@ def _info(console: Console, _: argparse.Namespace) -> None:
         "Boolean": "Four Russians or row sums",
         "Semirings": f"register tiles of {rows} rows by {vectors} vectors",
         "Threads": str(oddmul.get_num_threads()),
-        "Cache": f"{folder} ({len(list(folder.glob('*.kernel')))} kernels)",
+        "Cache": f"{folder} ({len(list(folder.glob('*.kernel')))} kernels)" if folder else "none; set ODDMUL_CACHE_DIR",
     }
     for name, fact in facts.items():
         console.print(f"[bold]{name:23}[/]{escape(fact)}", soft_wrap=True)

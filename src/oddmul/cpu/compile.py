@@ -30,8 +30,14 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation th
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("ODDMUL_CACHE_DIR") or platformdirs.user_cache_dir("oddmul"))
+def cache_folder() -> Path | None:
+    """None for a user with no home, as in some containers."""
+    if chosen := os.environ.get("ODDMUL_CACHE_DIR"):
+        return Path(chosen)
+    with suppress(RuntimeError):  # older versions of platformdirs leave "~" in the path instead
+        if (folder := platformdirs.user_cache_path("oddmul")).is_absolute():
+            return folder
+    return None
 
 
 class Kernel:
@@ -92,17 +98,22 @@ def optimised(source: str, target_machine: llvm.TargetMachine) -> llvm.ModuleRef
     return module
 
 
+def _code(target: Target, source: str) -> bytes:
+    target_machine = machine(target)
+    return target_machine.emit_object(optimised(source, target_machine))
+
+
 def _cached_code(target: Target, source: str) -> bytes:
+    if (folder := cache_folder()) is None:
+        return _code(target, source)
     recipe = (llvmlite.__version__, llvm.llvm_version_info, target.triple, target.cpu, sorted(target.features), source)
     key = hashlib.sha256(repr(recipe).encode()).digest()
-    path = cache_folder() / f"{key.hex()}.kernel"
+    path = folder / f"{key.hex()}.kernel"
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(key + stored[_DIGEST_BYTES:]).digest():
             return stored[_DIGEST_BYTES:]
-    target_machine = machine(target)
-    code = target_machine.emit_object(optimised(source, target_machine))
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    code, draft = _code(target, source), path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):  # without a writable cache, each process compiles for itself
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:

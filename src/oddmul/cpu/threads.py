@@ -17,6 +17,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from oddmul.arrays import to_integer
+from oddmul.cpu import process
 from oddmul.cpu.compile import Kernel
 from oddmul.cpu.jobs import Job
 from oddmul.cpu.staging import LINE
@@ -45,7 +46,7 @@ _here = _PerThread()
 _jobs: SimpleQueue[Job] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 _chosen: int | None = None
-_forked = False
+_forked = process.is_fork()  # OpenMP would wait for ever for the threads that the parent had
 
 
 def _after_fork() -> None:
@@ -66,7 +67,7 @@ def _default_threads() -> int:
             return int(text)
         if text and name.startswith("ODDMUL"):
             raise ValueError(f"{name} is {text!r}; set it to a whole number of 1 or more, or unset it")
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return process.cores()
 
 
 def get_num_threads() -> int:

@@ -1,6 +1,7 @@
 """The many ways in which users hold the same numbers or bits, each in memory that ends at an unmapped page."""
 
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -9,19 +10,24 @@ import numpy as np
 import oddmul as om
 
 
-def guarded(array):
-    """A C-ordered copy whose last byte is the last readable one."""
-    array = np.asarray(array)
+def guarded(array, at_start=False):
+    """A C-ordered copy whose last byte is the last readable one, or whose first is the first."""
+    array, page = np.asarray(array), mmap.PAGESIZE
     if sys.platform == "win32":
         return array.copy()
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    )
-    result = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for edge in 0, page + size:
+        assert _mprotect()(ctypes.c_void_p(memory.ctypes.data + edge), ctypes.c_size_t(page), 0) == 0
+    start = page if at_start else page + size - array.nbytes
+    result = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     result[...] = array
     return result
+
+
+@functools.cache
+def _mprotect():
+    return ctypes.CDLL(None).mprotect
 
 
 ORDERS = ["rows", "columns", "strided", "reversed"]

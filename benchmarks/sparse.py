@@ -5,7 +5,6 @@ spconv's rows are wrong on more than one thread, so its answers are checked on o
 
 from contextlib import contextmanager
 
-import numpy as np
 import spconv.pytorch as theirs
 import torch
 from spconv.pytorch import ops
@@ -14,6 +13,7 @@ from spconv.pytorch.utils import PointToVoxel
 import oddmul.spconv.pytorch as ours
 from benchmarks import sparse_scenes as scenes
 from benchmarks.harness import Race, Side
+from benchmarks.sparse_scenes import by_site
 from oddmul.sparse import Rulebook
 
 TARGETS = {16: 5, 32: 3, 64: 2.5, 128: 1.5}
@@ -27,23 +27,12 @@ def one_thread():
     torch.set_num_threads(every)
 
 
-def by_site(x):
-    return x.features.float().numpy()[np.lexsort(x.indices.numpy().T)]
-
-
 def checked_alone(run):
     def read(_):
         with one_thread():
             return by_site(run())
 
     return Side(run, read)
-
-
-def twins(make):
-    torch.manual_seed(0)
-    peer, model = make(theirs).eval().requires_grad_(False), make(ours).eval().requires_grad_(False)
-    model.load_state_dict(peer.state_dict())
-    return model, peer
 
 
 def gather_and_scatter(x, weights, pairs, centre):
@@ -57,7 +46,9 @@ def gather_and_scatter(x, weights, pairs, centre):
 
 def layer(scene, indices, shape, channels, target=None, backward=False):
     """One layer, on an input that has been through it and so carries its rulebook."""
-    model, peer = twins(lambda spconv: spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="key"))
+    model, peer = scenes.twins(
+        theirs, lambda spconv: spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="key")
+    )
     x, gradient = torch.randn(2, len(indices), channels)
     mine, other = (
         net(m.SparseConvTensor(x, indices, shape, 1)).replace_feature(x) for m, net in ((ours, model), (theirs, peer))
@@ -109,10 +100,8 @@ def rulebook(scene, indices, shape, kernel, stride, target=None):
 
 def network(name, make, scene, indices, shape, target=None):
     """No tensor outlives a run, so each run builds every rulebook."""
-    (model, peer), x = twins(make), torch.randn(len(indices), 4)
-    for module in *model.modules(), *peer.modules():  # or the signal would fade below the tolerance
-        if isinstance(module, torch.nn.BatchNorm1d):
-            module.weight.fill_(3)
+    (model, peer), x = scenes.twins(theirs, make), torch.randn(len(indices), 4)
+    scenes.amplify(model), scenes.amplify(peer)
     run = Side(lambda: model(ours.SparseConvTensor(x, indices, shape, 1)), by_site)
     other = checked_alone(lambda: peer(theirs.SparseConvTensor(x, indices, shape, 1)))
     return Race(f"{name}, {scene}", run, {"spconv": other}, target, 1e-3)
@@ -120,7 +109,7 @@ def network(name, make, scene, indices, shape, target=None):
 
 def pointwise(scene, indices, shape, channels):
     """spconv hands this one to BLAS."""
-    model, peer = twins(lambda spconv: spconv.SubMConv3d(channels, channels, 1, bias=False))
+    model, peer = scenes.twins(theirs, lambda spconv: spconv.SubMConv3d(channels, channels, 1, bias=False))
     x = torch.randn(len(indices), channels)
     mine, other = (spconv.SparseConvTensor(x, indices, shape, 1) for spconv in (ours, theirs))
     peers = {"spconv": Side(lambda: peer(other), by_site)}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import oddmul.spconv.pytorch as ours
 from oddmul import sparse
 
 
@@ -64,6 +65,26 @@ def voxels(scene):
         sites = sparse.voxelize(sweep(), (0.05, 0.05, 0.1), bounds=((0, -40, -3), (70.4, 40, 1))).sites
         shape = [41, 1600, 1408]
     return torch.from_numpy(sites[:, [0, 3, 2, 1]].copy()), shape
+
+
+def by_site(x):
+    """A sparse tensor's features, in an order that does not depend on who made it."""
+    return x.features.detach().float().cpu().numpy()[np.lexsort(x.indices.cpu().numpy().T)]
+
+
+def twins(theirs, make):
+    """What `make` builds from our layers and from theirs, with the same weights."""
+    torch.manual_seed(0)
+    peer, model = make(theirs).eval().requires_grad_(False), make(ours).eval().requires_grad_(False)
+    model.load_state_dict(peer.state_dict())
+    return model, peer
+
+
+def amplify(model):
+    """In `eval()`, an untrained network's signal would fade below the tolerance."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d):
+            module.weight.fill_(3)
 
 
 def _block(spconv, layer):

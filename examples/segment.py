@@ -84,23 +84,23 @@ class UNet(nn.Module):
         return self.after(x.replace_feature(torch.cat([x.features, self.inner(x).features], 1)))
 
 
-def scores(model, points, size):
+def scores(model, points, size, device):
     """For each point, those of its voxel. The network sees shape alone: every voxel's one feature is 1."""
-    voxels = sparse.voxelize(torch.from_numpy(points - points.min(0)), size)
+    voxels = sparse.voxelize(torch.tensor(points - points.min(0), device=device), size)
     grid = (voxels.sites[:, 1:].amax(0) // 8 + 1) * 8  # so that every stride of 2 divides it
-    x = spconv.SparseConvTensor(torch.ones(len(voxels.sites), 1), voxels.sites, grid, batch_size=1)
+    x = spconv.SparseConvTensor(torch.ones(len(voxels.sites), 1, device=device), voxels.sites, grid, batch_size=1)
     return model(x).features[voxels.rows]
 
 
-def train(scenes, classes, size, steps, rng):
-    model = nn.Sequential(UNet(1, 16, 32, 48), spconv.SubMConv3d(16, classes, 1))
+def train(scenes, classes, size, steps, rng, device):
+    model = nn.Sequential(UNet(1, 16, 32, 48), spconv.SubMConv3d(16, classes, 1)).to(device)
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in track(range(steps), "Training"):
         (points, labels), angle = scenes(), rng.uniform(0, 2 * np.pi)
         turn = [[np.cos(angle), np.sin(angle), 0], [-np.sin(angle), np.cos(angle), 0], [0, 0, 1]]
         loss = nn.functional.cross_entropy(
-            scores(model, points @ turn, size), torch.from_numpy(labels), ignore_index=IGNORED
+            scores(model, points @ turn, size, device), torch.tensor(labels, device=device), ignore_index=IGNORED
         )
         optimiser.zero_grad()
         loss.backward()
@@ -130,6 +130,7 @@ def main():
     parser.add_argument("file", nargs="?", type=Path, help="your own points")
     parser.add_argument("--voxel", type=float, default=0.15, help="a voxel's side, in metres (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=150, help="of training (default: %(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu, or cuda for a GPU (default: %(default)s)")
     parser.add_argument("--out", type=Path, default="segments.png", help="the picture (default: %(default)s)")
     options = parser.parse_args()
     if not (options.voxel > 0 and options.steps > 0):
@@ -151,9 +152,9 @@ def main():
         points, truth = rows[unseen, :3], labels[unseen]
         names, scenes = [f"{label:g}" for label in given], lambda: (rows[seen, :3], labels[seen])
 
-    model = train(scenes, len(names), options.voxel, options.steps, rng)
+    model = train(scenes, len(names), options.voxel, options.steps, rng, options.device)
     with torch.no_grad():
-        found = scores(model, points, options.voxel).argmax(1).numpy()
+        found = scores(model, points, options.voxel, options.device).argmax(1).cpu().numpy()
     panels = {"Predicted": found}
     if truth is not None:
         panels["True"] = truth

@@ -1,7 +1,7 @@
 """Sparse convolution and pooling as torch operators, with gradients.
 
 Each is made once, and called in two ways. Traced code calls it in `torch.ops.oddmul`, where the first six arguments are
-a CPU rulebook taken apart. Eager code skips torch's dispatcher, which would cost a small layer a fifth of its time.
+a CPU rulebook taken apart. Eager code skips torch's dispatcher, which would add up to 0.1 ms to each layer.
 """
 
 import math

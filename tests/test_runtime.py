@@ -149,7 +149,7 @@ def test_an_interrupt_stops_the_work_and_leaves_the_library_usable():
         raise KeyboardInterrupt
 
     a, out = np.broadcast_to(np.float32(1), (6000, 6000)), np.zeros((6000, 6000), np.float32)
-    with pytest.raises(KeyboardInterrupt), threads.settings(interrupt, False):
+    with pytest.raises(KeyboardInterrupt), threads.Settings(interrupt, False):
         om.semiring.matmul(a, a, MIN_PLUS, out=out)
     written = np.count_nonzero(out)
     same(om.semiring.matmul(a[:300, :300], a[:300, :300], MIN_PLUS), np.full((300, 300), 2))
@@ -164,7 +164,7 @@ def test_progress_adds_up(capsys, rng):
         lambda x, y, **o: om.semiring.matmul(1.0 * x, 1.0 * y, MIN_PLUS, **o),
     ):
         reports = []
-        with threads.settings(reports.append, False):
+        with threads.Settings(reports.append, False):
             expected = product(a, a)
         assert sum(reports) == pytest.approx(600**3)
         same(product(a, a, progress=True), np.asarray(expected))

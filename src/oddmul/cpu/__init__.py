@@ -1,7 +1,7 @@
 """The CPU back end: kernels staged in Python and compiled by LLVM. Arguments reach it already checked."""
 
-import sys
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from oddmul.cpu import threads
 from oddmul.progress import bar
@@ -11,11 +11,10 @@ _PLAINLY = nullcontext()
 
 def running(progress: bool = False, work: int = 0, tensors: bool = False) -> AbstractContextManager[object]:
     """Enter this around the kernels of one public call, which do `work` terms in all."""
-    if not (progress or tensors):
-        return _PLAINLY
-    with ExitStack() as stack:
-        report = stack.enter_context(bar(work)) if progress else None
-        stack.enter_context(threads.settings(report, tensors))
-        if tensors:
-            stack.enter_context(threads.limited(sys.modules["torch"].get_num_threads()))
-        return stack.pop_all()
+    return _with_bar(work, tensors) if progress else threads.Settings(None, True) if tensors else _PLAINLY
+
+
+@contextmanager
+def _with_bar(work: int, tensors: bool) -> Iterator[None]:
+    with bar(work) as report, threads.Settings(report, tensors):
+        yield

@@ -81,15 +81,23 @@ def set_num_threads(n: int) -> None:
     _chosen = to_integer(n, "n", 1)
 
 
-@contextmanager
-def settings(report: Callable[[float], None] | None, on_torch: bool) -> Iterator[None]:
-    """Within this block, tell `report` of each piece of work done, and borrow torch's threads if `on_torch`."""
-    before = _here.report, _here.on_torch
-    _here.report, _here.on_torch = report, on_torch
-    try:
-        yield
-    finally:
-        _here.report, _here.on_torch = before
+class Settings:
+    """Within this block, tell `report` of each piece of work done, and keep to torch's threads if `on_torch`.
+
+    It is a class because every call on tensors enters it, and a generator would take several times as long.
+    """
+
+    def __init__(self, report: Callable[[float], None] | None, on_torch: bool) -> None:
+        self._report, self._on_torch = report, on_torch
+
+    def __enter__(self) -> None:
+        self._before = _here.report, _here.on_torch, _here.limit
+        _here.report, _here.on_torch = self._report, self._on_torch
+        if self._on_torch:
+            _here.limit = min(_here.limit, sys.modules["torch"].get_num_threads())
+
+    def __exit__(self, *_: object) -> None:
+        _here.report, _here.on_torch, _here.limit = self._before
 
 
 @contextmanager

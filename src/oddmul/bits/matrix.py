@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oddmul import arrays, cpu
+from oddmul import arrays, cpu, extras
 from oddmul.bits import backends, indexing, reading
 from oddmul.packed import Packed
 
@@ -117,6 +117,7 @@ class BitMatrix:
             return (
                 wrap(packed._replace(words=arrays.to_host(packed.words)), self._ndim, True) if packed.device else self
             )
+        extras.require("torch")
         torch = importlib.import_module("torch")
         if (device := torch.device(device)).type != arrays.GPU:
             arrays.require_cpu(device, "device")

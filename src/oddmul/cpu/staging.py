@@ -249,7 +249,9 @@ def pause() -> None:
 
 def _intrinsic(name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
     module, signature = function().module, ir.FunctionType(result, [x.type for x in arguments])
-    if not name.startswith(("llvm.x86", "llvm.aarch64")):
+    if name in ("llvm.ctlz", "llvm.cttz"):  # LLVM 20 aborts if it has to complete these names
+        name += f".v{result.count}{result.element}" if isinstance(result, ir.VectorType) else f".{result}"
+    elif not name.startswith(("llvm.x86", "llvm.aarch64")):
         name += "._" + "".join(filter(str.isalnum, str(signature)))
     return _builder().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 

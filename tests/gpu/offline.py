@@ -111,7 +111,10 @@ def compile_all(launches, targets):
         )
         for module, name, named, _, fixed in launches:
             kernel = getattr(importlib.import_module(module), name)
-            compiled = kernel.warmup(grid=(1,), **{key: _restored(*plain) for key, plain in named.items()})
+            arguments = {key: _restored(*plain) for key, plain in named.items()}
+            if where.backend == "hip":  # as `launch` does there
+                arguments.pop("enable_reflect_ftz", None)
+            compiled = kernel.warmup(grid=(1,), **arguments)
             assert compiled.metadata.shared <= room, f"{name} needs {compiled.metadata.shared} shared bytes on {target}"
             constants = {key: plain[1] for key, plain in named.items() if key in fixed and plain[0] == "value"}
             yield name, target, constants, compiled.asm.get("ptx") or compiled.asm["amdgcn"], *_usage(compiled)

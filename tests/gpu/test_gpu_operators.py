@@ -1,5 +1,7 @@
 """Each operation that an operator may use gives on a GPU what it gives in NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -95,3 +97,4 @@ def test_all_operations_compile(gpu):
     check_saturation(gpu, "i8", "min")
     for kernel in gpu.compile(targets=["sm_80", "gfx942"]):
         assert not kernel.spilled
+        assert torch.version.hip or not re.search(r"(cvt\.r[mp]i|abs)\.ftz", kernel.assembly)  # subnormals count

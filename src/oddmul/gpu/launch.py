@@ -7,6 +7,8 @@ import torch
 
 MOST_PROGRAMS = 2**31 - 1
 _USUAL_PROCESSORS = 128  # for the interpreter, so that it cuts work as a large GPU would
+# NVIDIA's library would take subnormal numbers as 0, in `ceil` and `log` for example. AMD's has no such option.
+_EXACT = {"enable_fp_fusion": False, **({} if torch.version.hip else {"enable_reflect_ftz": False})}
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
@@ -22,7 +24,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
         raise ValueError(f"this call needs {programs} GPU programs, and {MOST_PROGRAMS} is the most; cut it into parts")
     if programs:
         with torch.cuda.device_of(first):
-            kernel[(programs,)](*arguments, **{"enable_fp_fusion": False, **constants})
+            kernel[(programs,)](*arguments, **{**_EXACT, **constants})
 
 
 @cache

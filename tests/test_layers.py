@@ -128,6 +128,29 @@ def test_a_frozen_model_compiles_whole():
         assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_tracing_does_not_depend_on_gradients():
+    model = torch.nn.Sequential(BinaryConv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Flatten(), BinaryLinear(32, 5))
+    x, other = torch.randn(2, 2, 3, 4, 4)
+    assert torch.equal(torch.jit.trace(model.eval(), x)(other), model(other))
+    traced = torch.jit.trace(freeze(model), x)
+    assert torch.equal(traced(other), model(other))
+    assert "oddmul::binary_linear" in str(traced.inlined_graph)
+
+
+def test_an_inexact_convolution_still_gives_whole_counts(monkeypatch):
+    layer, x, exact = BinaryConv2d(4, 6, 2, bias=False), torch.randn(2, 4, 9, 9), functional.conv2d
+    expected = by_definition(layer, x)
+    monkeypatch.setattr(functional, "conv2d", lambda *arguments: exact(*arguments) - 1e-5)
+    assert torch.equal(found := layer(x), expected)
+    assert torch.autograd.grad(found.sum(), layer.weight)[0].any()
+
+
+def test_cuda_graphs_leave_out_the_operators():
+    for operator in torch.ops.oddmul.pack_signs, torch.ops.oddmul.binary_linear, torch.ops.oddmul.binary_conv2d:
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
 def test_bad_arguments():
     layer = BinaryLinear(3, 2)
     assert layer(torch.full((3,), torch.nan)).isnan().all()

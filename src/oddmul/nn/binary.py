@@ -94,7 +94,9 @@ class _BinaryLayer(nn.Module):
 
     def _packed_operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         """The weights, scale and bias for the packed kernels, where those can be used: for inference."""
-        learns = torch.is_grad_enabled() and (x.requires_grad or self.weight is not None or self.training)
+        learns = self.weight is not None or self.training
+        if not torch.jit.is_tracing():  # which traces again without gradients, and must find the same graph
+            learns = torch.is_grad_enabled() and (learns or x.requires_grad)
         if learns or not (x.is_cpu or arrays.on_gpu(x)) or self.scale.dtype not in operators.PACKED_TYPES:
             return None
         # Live weights are packed afresh each time, since torch cannot tell of every write to them.
@@ -104,6 +106,8 @@ class _BinaryLayer(nn.Module):
     def _in_floats(self, product: Any, x: Tensor, spatial: int) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # narrow floats would round the counts
             y = product(sign(x).to(self.scale.dtype), self._signs())
+        if spatial:  # cuDNN may convolve by Winograd's method or FFT, and a count of 0 must not gain a sign
+            y = y + (y.detach().round() - y.detach())
         shape = (-1, *[1] * spatial)
         return y * self.scale.view(shape) if self.bias is None else y * self.scale.view(shape) + self.bias.view(shape)
 
@@ -148,9 +152,8 @@ class BinaryConv2d(_BinaryLayer):
         dtype: Any = None,
     ) -> None:
         sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
-        if any(
-            arrays.to_integer(size, name, 1) % arrays.to_integer(groups, "groups", 1) for name, size in sizes.items()
-        ):
+        in_channels, out_channels, groups = (arrays.to_integer(size, name, 1) for name, size in sizes.items())
+        if in_channels % groups or out_channels % groups:
             raise ValueError(f"groups is {groups}; it must divide in_channels and out_channels")
         taps = checks.pair(kernel_size, "kernel_size", 1)
         super().__init__((out_channels, in_channels // groups, *taps), bias, device=device, dtype=dtype)

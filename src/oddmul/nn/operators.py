@@ -22,7 +22,9 @@ def operator(name: str, result: Callable[..., Tensor]) -> Callable:
     """Make a function with no gradients an operator. `result` takes its arguments, and gives an empty result."""
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        registered, direct = torch.library.custom_op(f"oddmul::{name}", function, mutates_args=()), untraced(function)
+        # Reading an error flag waits for the GPU, which a CUDA graph cannot record.
+        tags, direct = [torch.Tag.cudagraph_unsafe], untraced(function)
+        registered = torch.library.custom_op(f"oddmul::{name}", function, mutates_args=(), tags=tags)
         registered.register_fake(result)
         return lambda *operands: (registered if is_traced(*operands) else direct)(*operands)
 

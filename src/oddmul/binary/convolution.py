@@ -40,7 +40,7 @@ def windows(sizes: Sequence[int], taps: Sequence[int], moves: list[int]) -> tupl
 def check_shapes(x: tuple[int, ...], weights: tuple[int, ...], moves: list[int], groups: int) -> None:
     if len(x) not in (3, 4):
         raise ValueError(f"x has shape {x}; it must be (batch, channels, height, width), or one image of those")
-    if x[-3] != weights[1] * arrays.to_integer(groups, "groups", 1) or weights[0] % groups:
+    if x[-3] != weights[1] * groups or weights[0] % groups:
         raise ValueError(
             f"x has shape {x}, weights has shape {weights} and groups is {groups}; the groups must share out "
             f"the {weights[0]} filters evenly, and x needs {weights[1]} channels for each group"
@@ -106,6 +106,7 @@ def conv2d(
             f"weights has shape {tuple(weights.shape)}; it must be (filters, channels / groups, height, width)"
         )
     moves, terms = movement(weights.shape[2:], stride, padding, dilation), math.prod(weights.shape[1:])
+    groups = arrays.to_integer(groups, "groups", 1)
     check_shapes(tuple(x.shape), tuple(weights.shape), moves, groups)
     shape = *x.shape[:-3], len(weights), *(w.steps for w in windows(x.shape[-2:], weights.shape[2:], moves))
     result, deliver = result_for("signs", shape, dtype, out, terms, tensor, x, weights)

@@ -31,15 +31,16 @@ def _selection(bits: Packed, key: Any, size: int, axis: int) -> Selection:
     else:
         picks = np.asarray(operator.index(key)) if isinstance(key, int) else arrays.to_numpy(key, "an index")
         kind = picks.dtype.kind
+    on_host = isinstance(picks, np.ndarray)
     if kind == "b":
         if picks.shape != (size,):
             raise IndexError(f"a mask of shape {tuple(picks.shape)} does not fit axis {axis}, which has size {size}")
-        return library.argwhere(library.asarray(picks, device=bits.device))[:, 0]
+        return library.asarray(np.flatnonzero(picks) if on_host else picks.argwhere()[:, 0], device=bits.device)
     if 0 not in picks.shape and kind not in "iu":
         raise IndexError(f"an index has dtype {picks.dtype}; use integers, slices or boolean masks")
     if (outside := (picks >= size) | (picks < -size)).any():
         raise IndexError(f"index {picks[outside][0]} is out of bounds for axis {axis}, which has size {size}")
-    picks = picks.astype(np.intp) if isinstance(picks, np.ndarray) else picks.long()
+    picks = picks.astype(np.intp) if on_host else picks.long()
     return library.asarray(picks % max(size, 1), device=bits.device)
 
 

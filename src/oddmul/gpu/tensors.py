@@ -15,6 +15,8 @@ def plain(x: torch.Tensor) -> torch.Tensor:
 
 def checked_out(out: torch.Tensor, shape: tuple[int, ...]) -> np.dtype:
     """Check a user's `out`, which `arrays.gpu_of` has seen, and give its dtype."""
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; pass a tensor")
     dtype = arrays.dtype_of(out, "out")
     arrays.require_plain_out(out)
     arrays.require_shape(tuple(out.shape), shape)

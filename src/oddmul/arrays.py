@@ -67,6 +67,7 @@ def _numpy_dtypes() -> dict[Any, np.dtype]:
     return {torch_dtype(dtype): dtype for dtype in (*map(np.dtype, codes), BFLOAT16)}
 
 
+@cache  # a dtype is slow to give its name
 def torch_dtype(dtype: np.dtype) -> Any:
     return getattr(sys.modules["torch"], "bfloat16" if dtype == BFLOAT16 else dtype.name)
 

@@ -249,7 +249,7 @@ def test_tensors(rng):
         reduce.sum(x.requires_grad_())
     with torch.no_grad():
         assert reduce.max(x) == x.max()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="requires gradients"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="tangent"):
         reduce.sum(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
 
 

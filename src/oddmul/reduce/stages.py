@@ -1,7 +1,6 @@
 """A reduction on given dtypes, and its stages for data that comes in parts."""
 
 import operator
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,14 +16,12 @@ States = tuple[np.ndarray, ...]
 
 
 def require_no_gradients(x: Any, name: str) -> None:
-    """Of a tensor, in either direction."""
-    if arrays.wants_gradients(x) or sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None:
+    if arrays.wants_gradients(x):
         raise ValueError(f"{name} requires gradients, which a reduction does not give; pass {name}.detach()")
 
 
 def operand(x: Any, name: str) -> np.ndarray:
-    if arrays.is_tensor(x):
-        require_no_gradients(x, name)
+    require_no_gradients(x, name)
     return arrays.to_numpy(x, name)
 
 

@@ -59,8 +59,10 @@ class Plan:
         return self.partials * size + self.then.workspace_bytes if self.then else 0
 
     def run(self, slots: torch.Tensor, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        kinds = map(arrays.torch_dtype, self.monoid.state)
-        written = [torch.empty(self.partials, dtype=x, device=slots.device) for x in kinds] if self.then else outputs
+        written = outputs
+        if self.then:
+            kinds = map(arrays.torch_dtype, self.monoid.state)
+            written = [torch.empty(self.partials, dtype=kind, device=slots.device) for kind in kinds]
         launch(fold, self.programs, tuple(inputs), tuple(written), slots, *self.numbers, **self.constants)
         if self.then:
             self.then.run(slots, written, outputs)

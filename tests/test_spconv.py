@@ -340,6 +340,8 @@ LAYER = spconv.SubMConv3d(4, 4, 3, indice_key="a")
         (lambda: LAYER(one_site(0, 1, 1)), ValueError, r"indices has shape \(1, 3\)"),
         (lambda: LAYER(one_site(0, 1, 1, 1.5)), TypeError, "indices has dtype torch.float32"),
         (lambda: LAYER(changed(features=torch.ones(3, 4))), ValueError, r"features has shape \(3, 4\)"),
+        (lambda: LAYER(changed(features=torch.ones(1, 4, device="meta"), indices=[[0] * 4])), ValueError, "is on meta"),
+        (lambda: spconv.SubMConv3d(4, 4, 1)(scene(channels=5)), ValueError, "features has 5 channels"),
         (lambda: LAYER(scene(channels=5)), ValueError, "features has 5 channels"),
         (lambda: LAYER(scene(2)), ValueError, "needs 3 dimensions"),
         (lambda: LAYER(torch.ones(3, 4)), TypeError, "input is a Tensor"),

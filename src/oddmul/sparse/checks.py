@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from oddmul import cpu
-from oddmul.arrays import BFLOAT16, dtype_of, is_tensor, on_gpu, to_integer, to_numpy, to_tensor
+from oddmul.arrays import BFLOAT16, dtype_of, is_tensor, to_integer, to_memory, to_tensor
 from oddmul.cpu import sparse as cpu_kernels
 
 REACH = 2**59  # no coordinate goes further from 0, so that differences and comparisons fit in 64 bits
@@ -49,11 +49,8 @@ def _unwrapped(value: Any) -> Any:
 
 def integers(x: Any, name: str) -> Any:
     """A contiguous operand of int32 or int64."""
-    if on_gpu(x):
-        operand, dtype = x.detach(), dtype_of(x, name)
-    else:
-        operand = to_numpy(x, name)
-        dtype = operand.dtype
+    operand = to_memory(x, name)
+    dtype = operand.dtype if isinstance(operand, np.ndarray) else dtype_of(operand, name)
     if dtype.kind not in "iu" and 0 not in operand.shape:
         raise TypeError(f"{name} has dtype {getattr(x, 'dtype', dtype)}; pass integers")
     signed = kernels(operand).converted(operand, np.dtype("int32" if np.can_cast(dtype, np.int32) else "int64"))
@@ -64,9 +61,9 @@ def integers(x: Any, name: str) -> Any:
 
 def floats(x: Any, name: str) -> Any:
     """An operand of native floats, with any strides. Integers and booleans become float64."""
-    if on_gpu(x):
-        return x.detach().double() if dtype_of(x, name).kind in "biu" else x.detach().resolve_neg()
-    array = to_numpy(x, name)
+    array = to_memory(x, name)
+    if not isinstance(array, np.ndarray):
+        return array if array.is_floating_point() else array.double()
     if array.dtype.kind in "biu":
         return array.astype(np.float64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

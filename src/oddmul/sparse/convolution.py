@@ -73,6 +73,8 @@ def grouped(
             "pass weights that end in (input channels / groups, output channels), with groups dividing both"
         )
     require_bias(bias, outputs)
+    if len(shape) == 3 and groups == 1:  # each view of a tensor costs time in both passes
+        return weights[:, None]
     return weights.reshape(offsets, inputs, groups, outputs // groups).swapaxes(1, 2)
 
 

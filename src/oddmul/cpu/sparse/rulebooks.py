@@ -102,8 +102,8 @@ def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
 
 
 def identity(count: int, device: object) -> Pairs:
-    rows, starts = np.empty((count, 2), row_dtype(count)), np.arange(0, count, BLOCK, dtype=INDEX)
-    rows[:, 0] = rows[:, 1] = np.arange(count, dtype=rows.dtype)
+    rows, starts = np.arange(2 * count, dtype=row_dtype(2 * count)).reshape(count, 2), np.arange(0, count, BLOCK)
+    rows >>= 1
     return Identity(rows, np.minimum(starts[None, :, None] + (0, BLOCK), count))
 
 

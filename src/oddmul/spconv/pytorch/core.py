@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import gpu_of, on_gpu, untraced
+from oddmul.arrays import on_gpu, untraced
 from oddmul.sparse.checks import require_rows
 from oddmul.spconv.pytorch.sites import IndiceData, Indices, Sites
 
@@ -130,7 +130,10 @@ def checked_sites(x: Any, ndim: int | None = None) -> Sites:
     if ndim not in (None, len(sites.shape)):
         raise ValueError(f"input has spatial_shape {list(sites.shape)}; this layer needs {ndim} dimensions")
     require_rows(x.features.shape, "features", len(sites.rows))
-    gpu_of(features=x.features, indices=sites.rows)
+    if x.features.device != sites.rows.device:
+        raise ValueError(
+            f"features is on {x.features.device} and indices is on {sites.rows.device}; move one with .to()"
+        )
     return sites
 
 

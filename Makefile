@@ -16,7 +16,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # `make bench FAMILIES="gf2 boolean"` runs and rewrites only those.
-bench: .venv/dev .venv/bench
+bench: .venv/dev .venv/bench .venv/larq
 	$(BIN)/python -m benchmarks --publish $(FAMILIES)
 
 # These two need a GPU, and a build of torch for it.
@@ -31,6 +31,10 @@ bench-gpu: .venv/dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e .
 	touch $@
+
+.venv/larq:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q larq larq-compute-engine "tensorflow-cpu==2.16.*" "tf-keras==2.16.*"
 
 .venv/dev .venv/bench: .venv/base
 	$(BIN)/pip install -q -e ".[$(@F)]"

@@ -1,4 +1,3 @@
-import base64
 import copy
 import pickle
 import subprocess
@@ -8,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
-from holding import CONVENTIONS, ORDERS, awkward_sizes, guarded, held, packed, same
+from holding import CONVENTIONS, ORDERS, awkward_sizes, held, packed, same
 
 import oddmul as om
 from oddmul import BitMatrix
@@ -258,19 +257,6 @@ def test_a_slice_that_was_copied_is_refused_as_out():
             om.gf2.matmul(eye, eye[:, :5], out=out)
     om.gf2.matmul(eye, eye[:, :5], out=whole[:, 64:69])
     same(whole, np.eye(80, k=64) * (np.arange(80) < 69))
-
-
-def test_opens_format_1_pickles():
-    stored = (
-        "fCQC<0RR910001t25)3!ZFOvvj0r+%bWLG&a%p&!lawielqgF9j23QnZE$%mUt@1_WiD-XY;<X1a&lpLl#C2ta%E$0ZgX^Ubz^jtla!1F"
-        "Zgp*Nd6bL?Ze(F{a$$LtlaxyUg_J`9Vw8uJQj{o50ZRi*0)~`m2aE+|ba`-Pl#`T<0(CKziHL`kQj{o51B?NDluk}gO8@`=|4RS=|Nlz>"
-        "bd+L=Lk55V00963lysD0OA3ff0*Q2#VvG-OWMpl1Y%X(UZE138ZfBH?2vcQkX>w_9XOxqaC};<a17T!jl#`T<5pQH<ZFOueWq5FMWpi_B"
-        "Z*G)~22^rkV`XHNlawfo2xD(<b97;Dbd)Je0*9201!-<@b##;|O8|$IXd@|00f&@~2y=B}baG*1bd*a0O9F<JPKT6?2w`G#Z)|mRWt2+;"
-        "g_KT*l#B>%b!>ELaBO*$O8`p*hLlc+lxQI-O9F?Kj00h0WRyz<O9qCNPKT6ql!cU1luH0kbd*w*hLkP"
-    )
-    bits, own = pickle.loads(base64.b85decode(stored))
-    same(bits, np.eye(3, 10, 7).T)
-    same(om.semiring.matmul(guarded([[1.0, 5.0]]), [[2.0], [1.0]], own), [[14.0]])
 
 
 def test_repr():

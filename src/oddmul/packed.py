@@ -60,11 +60,6 @@ class Packed(NamedTuple):
     def T(self) -> Packed:
         return Packed(self.words, self.bits, not self.transposed, self.big, self.flipped)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is laid out as `empty` would: by rows, in bytes, lowest bit first."""
-        return self.words.itemsize == 1 and not (self.transposed or self.big or self.flipped)
-
     def rows(self, start: int, stop: int) -> Packed:
         """A view of some rows. Where that cuts lines, `start` must be the first bit of a word."""
         if not self.transposed:

@@ -18,7 +18,10 @@ def pair(value: Any, name: str, lowest: int) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(values) not in (1, 2):
         raise ValueError(f"{name} is {value!r}; pass one number, or one each for height and width")
-    return arrays.to_integer(values[0], name, lowest), arrays.to_integer(values[-1], name, lowest)
+    down, across = (arrays.to_integer(values[i], name, lowest) for i in (0, -1))
+    if max(down, across) >= 2**31:
+        raise ValueError(f"{name} is {value!r}; pass less than 2**31")
+    return down, across
 
 
 def movement(taps: Sequence[int], stride: Any, padding: Any, dilation: Any) -> list[int]:

@@ -229,9 +229,9 @@ def test_bit_results_beyond_32_bits():
     same(om.gf2.matmul(a, a.T)[-70:], edge % 2)
     same(om.boolean.matmul(a, a.T)[-70:], edge > 0)
     graph = last_is_one((n, n // 8 + 1), np.uint8)
-    graph[-1, 0] = graph[0, -1] = 4  # to node 2, and to the last
+    graph[-1, 0] = graph[0, -1] = 4  # the first node leads to the last, and that to two others
     graph = om.BitMatrix.from_packed(graph, bitorder="little", nbits=n)
-    assert om.boolean.closure(graph).count() == 4
+    assert om.boolean.closure(graph).count() == 5
     assert om.gf2.rank(graph[:, -70:]) == 2
 
 

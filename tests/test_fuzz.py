@@ -21,11 +21,12 @@ from conftest import families
 from holding import CONVENTIONS, counts, guarded, packed, same
 
 import oddmul as om
-from oddmul.cpu import target, threads
+from oddmul.cpu import compile, target, threads
 from oddmul.semiring import LOG, MAX_MIN, MAX_PLUS, MAX_TIMES, MIN_MAX, MIN_PLUS, Semiring
 
 SEEDS = range(*map(int, os.environ.get("ODDMUL_FUZZ_SEEDS", "0:2").split(":")))
 ROUNDS = 6  # of each seed, in one style, so that they share their kernels
+WORKSPACE = 12 << 20  # as the docs say
 REALS = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f4", "f8", "f8"]
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
@@ -454,3 +455,4 @@ def test_against_the_definition(trial, seed, monkeypatch):
         monkeypatch.setattr(threads, "_here", type(threads._here)())  # whose workspace is then no larger than needed
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             trial(draw)
+    assert max((code.scratch_bytes for code in compile._kernels.values()), default=0) <= WORKSPACE

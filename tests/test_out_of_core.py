@@ -12,10 +12,11 @@ from numpy.lib.format import open_memmap
 
 import oddmul as om
 from oddmul import spill
-from oddmul.cpu import bit_products
+from oddmul.cpu import bit_products, convolution
 from oddmul.semiring import MIN_PLUS
 
 ALLOWED = 1 << 18
+FORMS = ["rows", "columns", "values"]
 LONG, SHORT = 1 << 17, 64
 SHAPES = [(LONG, SHORT, SHORT), (SHORT, LONG, SHORT), (SHORT, SHORT, LONG)]  # even packed, each is 4 times ALLOWED
 
@@ -25,6 +26,7 @@ def mapped(tmp_path, monkeypatch):
     """Also scales the bounds on temporaries down to the size of these tests."""
     monkeypatch.setattr(spill, "HEAP_BYTES", ALLOWED // 4)
     monkeypatch.setattr(bit_products, "TEMPORARY_BYTES", ALLOWED // 2)
+    monkeypatch.setattr(convolution, "_PATCH_BYTES", ALLOWED // 8)
 
     def on_disk(array, mode="r"):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.npy"
@@ -59,26 +61,29 @@ def operands(mapped, form, *matrices):
     return [as_packed(mapped, x > 0) if form == "rows" else as_packed(mapped, x.T.copy() > 0).T for x in matrices]
 
 
-@pytest.mark.parametrize("form", ["rows", "columns", "values"])
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
-def test_boolean_and_gf2(rng, mapped, capsys, form, m, n, k):
+def test_boolean_and_gf2(rng, mapped, capsys, m, n, k):
     a, b = (rng.random(shape, np.float32) < k**-0.5 for shape in ((m, k), (k, n)))
-    given, out = operands(mapped, form, a, b), as_packed(mapped, np.ones((m, n), bool), "r+")
-    same(bounded(capsys, om.boolean.matmul, *given, out=out), counts(a, b) > 0)
-    same(bounded(capsys, om.gf2.matmul, *given, out=out), counts(a, b) & 1)
+    sums = counts(a, b).astype(np.uint8)
+    for form in FORMS:
+        given, out = operands(mapped, form, a, b), as_packed(mapped, np.ones((m, n), bool), "r+")
+        assert np.array_equal(bounded(capsys, om.boolean.matmul, *given, out=out).to_dense(), sums > 0)
+        assert np.array_equal(bounded(capsys, om.gf2.matmul, *given, out=out).to_dense(), sums & 1)
 
 
-@pytest.mark.parametrize("form", ["rows", "columns", "values"])
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
-def test_products_that_count(rng, mapped, capsys, form, m, n, k):
+def test_products_that_count(rng, mapped, capsys, m, n, k):
     x, y = rng.integers(0, 2, (m, k), np.int8), rng.integers(0, 2, (n, k), np.int8)
     both = x.astype(np.float32) @ y.astype(np.float32).T
     either = x.sum(1, np.float32)[:, None] + y.sum(1, np.float32) - both
-    given, out = operands(mapped, form, x, y), mapped(np.zeros((m, n), np.float32), "r+")
-    assert np.array_equal(bounded(capsys, om.binary.hamming, *given, out=out), either - both)
-    assert np.array_equal(bounded(capsys, om.binary.tanimoto, *given, out=out), both / either)
-    given = operands(mapped, form, 2 * x - 1, 2 * y.T - 1)
-    assert np.array_equal(bounded(capsys, om.binary.matmul, *given, out=out), k - 2 * (either - both))
+    distances, out = either - both, mapped(np.zeros((m, n), np.float32), "r+")
+    similarities, sums = both / either, k - 2 * distances
+    for form in FORMS:
+        given = operands(mapped, form, x, y)
+        assert np.array_equal(bounded(capsys, om.binary.hamming, *given, out=out), distances)
+        assert np.array_equal(bounded(capsys, om.binary.tanimoto, *given, out=out), similarities)
+        given = operands(mapped, form, 2 * x - 1, 2 * y.T - 1)
+        assert np.array_equal(bounded(capsys, om.binary.matmul, *given, out=out), sums)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(20_000, 16, 16), (16, 20_000, 16), (16, 16, 20_000)])
@@ -90,6 +95,14 @@ def test_semirings_with_witnesses_and_mixed_types(rng, mapped, capsys, m, n, k):
     )
     same(np.load(values.filename), terms.min(1))
     same(witnesses, terms.argmin(1))
+
+
+@pytest.mark.parametrize("shape", [(512, 64, 16, 16), (1, 64, 512, 256)])
+def test_convolution(rng, mapped, capsys, shape):
+    x, weights = (2 * rng.integers(0, 2, size, np.int8) - 1 for size in (shape, (4, 64, 3, 3)))
+    expected = om.binary.conv2d(x, weights, padding=1)
+    out = mapped(np.zeros_like(expected), "r+")
+    assert np.array_equal(bounded(capsys, om.binary.conv2d, mapped(x), weights, padding=1, out=out), expected)
 
 
 def test_a_result_that_replaces_its_operand(rng, mapped, capsys):

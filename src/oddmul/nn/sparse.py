@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from oddmul.arrays import to_integer, untraced
+from oddmul.nn.operators import is_traced
 from oddmul.sparse import Rulebook, convolution, pooling
 from oddmul.sparse.checks import floats, kernels, require_rows, result, running
 from oddmul.sparse.rulebook import identity, put_together, require_rulebook, require_sound
@@ -129,19 +130,11 @@ def _operator(
     eagerly = untraced(Sparse.apply)
 
     def call(rulebook: Rulebook, *operands: Any) -> Tensor:
-        if rulebook.device is None and (_traced() or isinstance(rulebook.forward.rows, Tensor)):
+        if rulebook.device is None and (is_traced(*operands) or isinstance(rulebook.forward.rows, Tensor)):
             return registered(*_taken_apart(rulebook), *operands)
         return eagerly(rulebook, *operands)
 
     return call
-
-
-def _traced() -> bool:
-    """Whether something is watching the operators that torch runs."""
-    state = torch._C
-    return (
-        torch.compiler.is_compiling() or state._len_torch_dispatch_stack() or state._are_functorch_transforms_active()
-    )
 
 
 def _sums(x: Tensor, *shape: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Semiring products and closures of tensors on a GPU answer to the same definitions as those on the CPU."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -228,4 +229,6 @@ def test_kernels_compile(gpu, rng):
             assert ("dwordx4" if each.target == "gfx942" else "ld.global.v4") in each.assembly
         if each.name == "tiles" and each.target != "gfx942" and not each.constants["mending"]:
             assert "min.NaN.f32" in each.assembly
-            assert "bar.sync" not in each.assembly
+            loop = re.search(r"(?s)(\$L__BB\w+):.*bra\S*\s+\1;", each.assembly)[0]
+            assert "ld.global.v4" in loop
+            assert not re.search(r"bar\.|shfl|\.shared", loop)  # no thread needs what another has loaded

@@ -34,6 +34,18 @@ def _located(index: tl.tensor, axes: tl.tuple) -> tuple:
     return left, right, index
 
 
+@triton.jit
+def _listed(runs: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """Their elements, a run to a row. With more axes, Triton's versions differ in how they deal a load to threads."""
+    return tl.reshape(runs, (runs.numel, 1)) * run + tl.arange(0, run)[None, :]
+
+
+@triton.jit
+def _loaded(at: tl.tensor, like: tl.tensor) -> tl.tensor:
+    by_threads = tl.reshape(tl.load(at), (at.shape[0] // (DOWN * ACROSS), DOWN * ACROSS, at.shape[1]))
+    return tl.reshape(tl.permute(by_threads, 0, 2, 1), like.shape)
+
+
 @triton.jit(do_not_specialize=["m", "depth", "span"])
 def tiles(
     a: tl.tensor,
@@ -81,14 +93,14 @@ def tiles(
         if tl.max((found != found).to(tl.int32)) == 0:
             return
     a_runs, b_runs = ((m - 1) // run + 1).to(tl.int64), tl.cast((n - 1) // run + 1, tl.int64)
-    a += (left + first * a_runs + tl.minimum(row_runs, a_runs - 1)) * run + within_rows  # past the edge, read it again
-    b += (right + first * b_runs + tl.minimum(column_runs, b_runs - 1)) * run + within_columns
+    a += _listed(left + first * a_runs + tl.minimum(row_runs, a_runs - 1), run)  # past the edge, read it again
+    b += _listed(right + first * b_runs + tl.minimum(column_runs, b_runs - 1), run)
     state = folds.start(ends, tl.zeros((height // run, run, width // run, run, DOWN * ACROSS), tl.int32), fold)
-    x, y, final = tl.load(a), tl.load(b), tl.minimum(span, depth - first).to(tl.int32) - 1
+    x, y, final = _loaded(a, rows), _loaded(b, columns), tl.minimum(span, depth - first).to(tl.int32) - 1
     for k in tl.range(0, final, num_stages=1):
         a += a_runs * run
         b += b_runs * run
-        coming = tl.load(a), tl.load(b)  # they arrive while this step computes
+        coming = _loaded(a, rows), _loaded(b, columns)  # they arrive while this step computes
         state = folds.step(state, multiply((y, x) if swapped else (x, y), slots), k, slots, fold, add)
         x, y = coming
     state = folds.step(state, multiply((y, x) if swapped else (x, y), slots), final, slots, fold, add)

@@ -81,7 +81,7 @@ def conv2d(
     counts.require_countable(channels * taps[0] * taps[1])
     operands = [x.contiguous().flatten(0, -2) for x in (images, filters)]
     m, n = len(filters) // groups, batch * windows[0].steps * windows[1].steps
-    shape = counts.tile_shape(m, n, 16)
+    shape = counts.tile_shape(m, n, 16) | {"num_stages": 2}  # a third stage spills registers on gfx942
     launch(
         _convolve,
         groups * blocks(m, shape["height"]) * blocks(n, shape["width"]),

@@ -44,7 +44,7 @@ class Interrupt(BaseException):
     """In place of KeyboardInterrupt, which would end the whole session if it came late."""
 
 
-LONG = {  # scales at which a call takes a second or more
+LONG = {  # scales at which a call far outlasts the timer
     "BitMatrix": 100_000,
     "binary.hamming": 6000,
     "binary.nearest": 200_000,
@@ -64,18 +64,15 @@ LONG = {  # scales at which a call takes a second or more
 
 @pytest.mark.parametrize("name", LONG)
 def test_ctrl_c_is_answered_and_leaves_the_library_usable(expected, monkeypatch, name):
-    """It counts the processor's time, which other programs do not stretch, and leaves out LLVM's."""
+    """It counts this thread's time on the processor, which other programs do not stretch, and leaves out LLVM's."""
     call, marks, run, code = CALLS[name](LONG[name]), [], threads.run, compile._cached_code
 
     def answer(*_):
         raise Interrupt
 
-    def send():
-        marks.append(time.process_time())
-        signal.raise_signal(signal.SIGINT)
-
     def start(*arguments, **options):
         if timer.ident is None:
+            marks.append(time.thread_time())
             timer.start()
         return run(*arguments, **options)
 
@@ -83,10 +80,10 @@ def test_ctrl_c_is_answered_and_leaves_the_library_usable(expected, monkeypatch,
         try:
             return code(*arguments)
         finally:
-            marks.append(time.process_time())
+            marks.append(time.thread_time())
 
     om.set_num_threads(2)
-    timer, before = threading.Timer(0.03, send), signal.signal(signal.SIGINT, answer)
+    timer, before = threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]), signal.signal(signal.SIGINT, answer)
     monkeypatch.setattr(threads, "run", start)
     monkeypatch.setattr(compile, "_cached_code", compiled)
     try:
@@ -95,7 +92,7 @@ def test_ctrl_c_is_answered_and_leaves_the_library_usable(expected, monkeypatch,
     finally:
         timer.cancel()
         signal.signal(signal.SIGINT, before)
-    assert (time.process_time() - marks[-1]) / 2 < 0.3
+    assert time.thread_time() - marks[-1] < 0.3
     assert outcome(name) == expected[name]
 
 

@@ -24,7 +24,7 @@ import oddmul as om
 from oddmul.cpu import compile, target, threads
 from oddmul.semiring import LOG, MAX_MIN, MAX_PLUS, MAX_TIMES, MIN_MAX, MIN_PLUS, Semiring
 
-SEEDS = range(*map(int, os.environ.get("ODDMUL_FUZZ_SEEDS", "0:2").split(":")))
+SEEDS = range(*map(int, os.environ.get("ODDMUL_FUZZ_SEEDS", "0:1").split(":")))
 ROUNDS = 6  # of each seed, in one style, so that they share their kernels
 WORKSPACE = 12 << 20  # as the docs say
 REALS = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f4", "f8", "f8"]

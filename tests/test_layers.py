@@ -91,6 +91,13 @@ def test_converting_a_frozen_layer_keeps_its_bits(case):
     assert torch.equal(empty(x.double()), layer(x.double()))
 
 
+def test_an_exported_layer_loads_its_checkpoint():
+    layers, x = [freeze(BinaryLinear(9, 3)) for _ in range(2)], torch.randn(2, 9)
+    exported = torch.export.export(layers[0], (x,)).module()
+    exported.load_state_dict(layers[1].state_dict())
+    assert torch.equal(exported(x), layers[1](x))
+
+
 def test_raw_operators_check_their_operands():
     x, packed, ones = torch.ones(1, 20, 3, 3), torch.zeros(2, 1, 1, 3, dtype=torch.uint8), torch.ones(2)
     moves = [1, 1, 1, 1, 0, 0, 0, 0]

@@ -21,8 +21,8 @@ def _library(bits: Packed) -> Any:
 def _selection(bits: Packed, key: Any, size: int, axis: int) -> Selection:
     if isinstance(key, slice):
         return range(size)[key]
-    if key is None or isinstance(key, bool):
-        raise IndexError(f"a BitMatrix cannot be indexed with {key}")
+    if key is None or key is Ellipsis or isinstance(key, bool):
+        raise IndexError(f"a BitMatrix cannot be indexed with {key} here")
     library = _library(bits)
     if bits.device and arrays.on_gpu(key):
         arrays.gpu_of(matrix=bits.words, index=key)

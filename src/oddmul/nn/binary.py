@@ -37,6 +37,7 @@ class _BinaryLayer(nn.Module):
         self.scale = nn.Parameter(torch.empty(shape[0], **where))
         self.bias = nn.Parameter(torch.empty(shape[0], **where)) if bias else None
         self.register_buffer("packed_weight", None)
+        self.register_buffer("packed_channels", None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -50,7 +51,15 @@ class _BinaryLayer(nn.Module):
     def freeze(self) -> None:
         """Keep only the packed signs of the weights, a 32nd of their size, in place of `weight`."""
         if self.weight is not None:
-            self.packed_weight, self.weight = _packed(self.weight), None
+            self._keep(_packed(self.weight))
+
+    def _keep(self, packed: Tensor) -> None:
+        """Packed bytes do not tell how many channels they hold, so an empty tensor's shape does."""
+        self.weight, self.packed_weight, self.packed_channels = (
+            None,
+            packed,
+            packed.new_empty((0, self.weight_shape[1])),
+        )
 
     def _apply(self, change: Any, recurse: bool = True) -> Any:
         """`type()` converts every buffer, but packed bits must only move."""
@@ -60,16 +69,9 @@ class _BinaryLayer(nn.Module):
             self.packed_weight = packed.to(self.packed_weight.device)
         return self
 
-    def _save_to_state_dict(self, state: dict, prefix: str, keep_vars: bool) -> None:
-        """Packed bytes do not tell how many channels they hold, so an empty tensor's shape does."""
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        if self.weight is None:
-            state[prefix + "packed_channels"] = self.packed_weight.new_empty((0, self.weight_shape[1]))
-
     def _load_from_state_dict(self, state: dict, prefix: str, *rest: Any) -> None:
         """Either kind of checkpoint loads into either kind of layer, which ends up frozen if one of them was."""
         weight, packed, channels = (state.get(prefix + name) for name in ("weight", "packed_weight", "packed_channels"))
-        state.pop(prefix + "packed_channels", None)
         if packed is not None:
             filters, width, *taps = self.weight_shape
             wanted = (filters, *taps, (width + 7) // 8), torch.uint8, width
@@ -80,9 +82,10 @@ class _BinaryLayer(nn.Module):
                 )
                 return
             if self.weight is not None:
-                self.packed_weight, self.weight = torch.zeros_like(packed, device=self.weight.device), None
+                self._keep(torch.zeros_like(packed, device=self.weight.device))
         elif self.weight is None and weight is not None and weight.shape == self.weight_shape:
-            state[prefix + "packed_weight"] = _packed(state.pop(prefix + "weight"))
+            state[prefix + "packed_weight"] = packed = _packed(state.pop(prefix + "weight"))
+            state[prefix + "packed_channels"] = packed.new_empty((0, self.weight_shape[1]))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _signs(self) -> Tensor:

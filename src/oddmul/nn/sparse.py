@@ -130,7 +130,7 @@ def _operator(
     eagerly = untraced(Sparse.apply)
 
     def call(rulebook: Rulebook, *operands: Any) -> Tensor:
-        if rulebook.device is None and (is_traced(*operands) or isinstance(rulebook.forward.rows, Tensor)):
+        if rulebook.device is None and (is_traced() or isinstance(rulebook.forward.rows, Tensor)):
             return registered(*_taken_apart(rulebook), *operands)
         return eagerly(rulebook, *operands)
 

@@ -103,7 +103,8 @@ class Semiring:
             return self._algebras[a, b]
         operand = None if arrays.BFLOAT16 in (a, b) else np.result_type(a, b)
         if operand is None or operand not in _DTYPES:
-            raise TypeError(f"a has dtype {a} and b has dtype {b}; convert them to float32, float64, int32 or int64")
+            x, y = ("bfloat16" if dtype == arrays.BFLOAT16 else dtype for dtype in (a, b))
+            raise TypeError(f"a has dtype {x} and b has dtype {y}; convert them to float32, float64, int32 or int64")
         result = np.result_type(operand, self._multiply.typed((operand, operand), [])[-1].dtype)
         result = np.result_type(result, self._add.typed((result, result), [])[-1].dtype)
         if self.add is np.logaddexp and self.multiply is np.add:

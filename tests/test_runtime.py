@@ -1,5 +1,6 @@
 """Importing, the kernel cache, threads, progress and memory."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -154,6 +155,14 @@ def test_an_interrupt_stops_the_work_and_leaves_the_library_usable():
     written = np.count_nonzero(out)
     same(om.semiring.matmul(a[:300, :300], a[:300, :300], MIN_PLUS), np.full((300, 300), 2))
     assert 0 < written == np.count_nonzero(out) < out.size
+
+
+def test_an_operand_is_let_go_when_the_call_returns():
+    for _ in range(50):
+        with mmap.mmap(-1, 4 * 200 * 200) as memory:  # which cannot close while an array is on it
+            a = np.frombuffer(memory, np.float32).reshape(200, 200)
+            assert not om.semiring.matmul(a, a, MIN_PLUS).any()
+            del a
 
 
 def test_progress_adds_up(capsys, rng):

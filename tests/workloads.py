@@ -63,7 +63,7 @@ CALLS = {
     "semiring.closure": lambda n: partial(om.semiring.closure, random(n, n) + 1, MIN_PLUS, None, True),
     "reduce.var": lambda n: partial(om.reduce.var, repeated(random(n, n), n), (0, 2)),
     "reduce.Reduction": lambda n: partial(SPREAD, repeated(random(n, n), n), axis=(0, 1)),
-    "sparse.Rulebook": lambda n: lambda: Rulebook.strided(sites(n), 3, 2).pairs(),
+    "sparse.Rulebook": lambda n: partial(Rulebook.strided, sites(n), 3, 2),
     "sparse.conv": lambda n: layer(om.sparse.conv, n),
     "sparse.conv_backward": lambda n: layer(om.sparse.conv_backward, n, "gradient"),
     "sparse.pool": lambda n: partial(om.sparse.pool, random(n, 40), Rulebook.submanifold(sites(n))),
@@ -74,4 +74,5 @@ CALLS = {
 def outcome(name, n=130):
     """The exact bytes of its results."""
     results = CALLS[name](n)()
+    results = results.pairs() if isinstance(results, Rulebook) else results
     return [np.asarray(part).tobytes() for part in (results if isinstance(results, tuple | list) else [results])]

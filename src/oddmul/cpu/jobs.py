@@ -62,7 +62,9 @@ class Job:
 
     def settle(self) -> bool:
         """Give up the tasks that nobody has claimed, wait a moment for the others, and say whether all are over."""
-        return bool(self._settle(self._words, self.tasks, None))
+        if over := bool(self._settle(self._words, self.tasks, None)):
+            self._arrays = ()  # a helper may keep the job a while longer, and the user may want to close their files
+        return over
 
     def on_team(self, parallel: Callable[..., None], threads: int, count: int, arena: int) -> None:
         """Run the next `count` tasks through OpenMP's `GOMP_parallel`. `arena` has scratch for every thread."""

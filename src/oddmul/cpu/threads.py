@@ -37,8 +37,9 @@ class _PerThread(threading.local):
     def scratch(self, code: Kernel, threads: int = 1) -> int:
         size = code.scratch_bytes * threads
         if size > self.size:
-            self.workspace = np.empty(size + LINE, np.uint8)
-            self.address, self.size = -(-self.workspace.ctypes.data // LINE) * LINE, size
+            room = np.empty(size + LINE, np.uint8)
+            # In one step, or Ctrl-C could leave the address of memory that was freed.
+            self.workspace, self.address, self.size = room, -(-room.ctypes.data // LINE) * LINE, size
         return self.address
 
 

@@ -7,7 +7,7 @@ demo: .venv/base
 	$(BIN)/oddmul demo
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

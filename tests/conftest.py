@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from holding import families
 
 import oddmul as om
 from oddmul.cpu import target as targets
@@ -13,11 +14,6 @@ def pytest_configure(config):
     os.environ.setdefault("ODDMUL_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "kernels")))
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(config.rootpath, ".pytest_cache", "triton")))
     os.environ.setdefault("TRITON_INTERPRET", "1")
-
-
-def families():
-    """All of them, or those that ODDMUL_TEST_TARGETS lists."""
-    return os.environ.get("ODDMUL_TEST_TARGETS", ",".join(targets.FAMILIES)).split(",")
 
 
 @pytest.fixture(params=families())

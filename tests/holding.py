@@ -3,11 +3,18 @@
 import ctypes
 import functools
 import mmap
+import os
 import sys
 
 import numpy as np
 
 import oddmul as om
+from oddmul.cpu import target as targets
+
+
+def families():
+    """All of them, or those that ODDMUL_TEST_TARGETS lists."""
+    return os.environ.get("ODDMUL_TEST_TARGETS", ",".join(targets.FAMILIES)).split(",")
 
 
 def guarded(array, at_start=False):

@@ -17,8 +17,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.special
-from conftest import families
-from holding import CONVENTIONS, counts, guarded, packed, same
+from holding import CONVENTIONS, counts, families, guarded, packed, same
 
 import oddmul as om
 from oddmul.cpu import compile, target, threads

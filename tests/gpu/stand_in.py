@@ -16,6 +16,8 @@ import numpy as np
 import offline
 import torch
 import triton
+from torch._dynamo import trace_rules
+from torch.utils import _device
 from triton.runtime import interpreter
 
 import oddmul
@@ -106,6 +108,8 @@ class Device:
             self._pretend()
 
     def _pretend(self):
+        # Torch lists its own functions the first time that it needs them, and must not remember the patched ones.
+        _device._device_constructors(), trace_rules.get_torch_obj_rule_map(), trace_rules.get_tensor_method()
         self.patch(arrays, "GPU", "cpu")
         for name in FACTORIES:
             fault = f"torch.{name} was not given a device"

@@ -8,6 +8,7 @@ import numpy as np
 import oddmul as om
 from benchmarks.harness import Race, Side
 from benchmarks.peers import borrow, packed_bytes
+from oddmul.cpu import target as targets
 
 _library = ctypes.util.find_library("m4ri")
 if _library is None:
@@ -60,7 +61,7 @@ def product(m, n, k, target=None, threads=None):
 
 def races():
     for n in 1024, 4096, 16384:
-        yield product(n, n, n, 5)
+        yield product(n, n, n, 5 if targets.current().affine else 2)
     yield product(4096, 4096, 4096, threads=1)
     for shape in (64,) * 3, (256,) * 3, (3001, 2777, 5003), (100_000, 200, 400), (200, 100_000, 400):
         yield product(*shape)

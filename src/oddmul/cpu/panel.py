@@ -29,6 +29,7 @@ from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout
 
 _PLAIN = BitLayout(Layout(BYTE, 2, True, False), False, False, False)
 _SPARE = 16  # so many more random rows than columns fail to span a panel once in 65,000 times
+_LATER = 256  # spare rows in later batches, which a panel short of rank needs many of
 
 
 class _Panel:
@@ -40,8 +41,8 @@ class _Panel:
     def __init__(self, matrix: Bits, top: Value, width: int, tracked: bool) -> None:
         self.matrix, self.top, self.width, self.tracked = matrix, top, width, tracked
         self.size = width // 8 * (1 + tracked)
-        self.rows, self.tables = scratch(BYTE, (width + _SPARE + 1) * self.size), scratch(BYTE, 32 * self.size)
-        self.none = width + _SPARE  # a row of zeros, which stands in for missing pivots
+        self.rows, self.tables = scratch(BYTE, (width + _LATER + 1) * self.size), scratch(BYTE, 32 * self.size)
+        self.none = width + _LATER  # a row of zeros, which stands in for missing pivots
         self.owners, self.count = scratch(INDEX, width), Variable(0)  # for each column, the row that it leads
         self.at(self.none).store(constant(0, BYTE, self.size))
         for column in loop(0, width):
@@ -62,8 +63,8 @@ class _Panel:
         """Take in the rows of the panel at `start` until they span it or run out."""
         read, height = Variable(0), self.matrix.lines - self.top
         with repeat(lambda: (read.value < height) & (self.count.value < columns)):
-            end = Variable(self.count.value)
-            stop = least(self.count.value + columns, self.width) + _SPARE
+            before, end = self.count.value, Variable(self.count.value)
+            stop = least(before + columns, self.width) + where(read.value == 0, _SPARE, _LATER)
             with repeat(lambda: (read.value < height) & (end.value < stop)):
                 self.matrix.at(self.top + read.value + 8, start).prefetch()
                 row = self.matrix.load(self.top + read.value, start, self.width // 8, columns)
@@ -74,7 +75,7 @@ class _Panel:
                 read.value += 1
             for byte in loop(0, ceiling(columns, 8) * index(end.value > self.count.value)):
                 self._find_pivots(byte, end.value, start)
-                self._clear(byte, end.value)
+                self._clear(byte, where(self.count.value == before, before, 0), end.value)  # the old basis is reduced
 
     def _find_pivots(self, byte: Value, end: Value, start: Value) -> None:
         owners, bits = self.owners + 8 * byte, constant([1 << i for i in range(8)], BYTE)
@@ -102,7 +103,7 @@ class _Panel:
                 owners[lead], self.count.value = place, place + 1
                 leads.value = pivot_bytes()
 
-    def _clear(self, byte: Value, end: Value) -> None:
+    def _clear(self, byte: Value, first: Value, end: Value) -> None:
         size, owners = self.size, self.owners + 8 * byte
         low, high = self.tables, self.tables + 16 * size
         for half in loop(0, 2):
@@ -112,7 +113,7 @@ class _Panel:
                 pivot, filled = self.at(owners[4 * half + bit]).load(size), index(1) << bit
                 for entry in loop(0, filled):
                     (table + (filled + entry) * size).store((table + entry * size).load(size) ^ pivot)
-        for i in loop(0, end):
+        for i in loop(first, end):
             own = index(self.at(i)[byte])
             self.at(i).store(
                 self.at(i).load(size) ^ (low + (own & 15) * size).load(size) ^ (high + (own >> 4) * size).load(size)

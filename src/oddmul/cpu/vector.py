@@ -82,7 +82,8 @@ def any_lane(vector: Value) -> Value:
 def first_lanes(count: Index, lanes: int) -> Value:
     """True in the first `count` lanes, for a count from 0 to `lanes`."""
     # Left free, LLVM moves the comparison out of loops, and without mask registers carries it back a lane at a time.
-    return constant(range(lanes), "int8") < pinned(index(count).astype("int8").splat(SEGMENT)).shuffle([0] * lanes)
+    bound = index(count).astype("int8").splat(SEGMENT)
+    return constant(range(lanes), "int8") < (bound if target().has_avx512 else pinned(bound)).shuffle([0] * lanes)
 
 
 def popcount(x: Value) -> Value:

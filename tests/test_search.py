@@ -121,3 +121,12 @@ def test_memory_is_for_results_only(tmp_path, rng):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(np.eye(3))
+
+
+def test_many_queries_and_a_database_stored_by_columns(rng):
+    x, y = (rng.integers(0, 256, (rows, 37), np.uint8) for rows in (1100, 4500))
+    queries, database = (om.BitMatrix.from_packed(words, bitorder="big") for words in (x, np.asfortranarray(y)))
+    distances = np.array([np.bitwise_count(row ^ y).sum(1) for row in x])
+    same(om.binary.nearest(queries, database, 9)[1], distances.argsort(1, kind="stable")[:, :9])
+    same(om.binary.nearest(queries[0], database, 9)[1], distances[0].argsort(kind="stable")[:9])
+    same(om.binary.within(queries, database, max_distance=120)[:2], np.nonzero(distances <= 120))

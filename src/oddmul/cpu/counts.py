@@ -21,7 +21,7 @@ from oddmul.cpu import target as targets
 from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
 from oddmul.cpu.nest import Geometry, Span, Totals
 from oddmul.cpu.packing import by_rows
-from oddmul.cpu.sinks import Counted, Scores, Sink
+from oddmul.cpu.sinks import Best, Counted, Scores, Sink
 from oddmul.cpu.staging import (
     BYTE,
     LINE,
@@ -80,9 +80,12 @@ class _Operands:
         self.sink.choose(member)
 
 
-def _on_words(recipe: Recipe) -> tuple[int, int]:
-    """A block that cuts an operand's lines must cut them between words."""
-    return 64 if recipe.x.transposed else 1, 64 if recipe.y.transposed else 1
+def _cuts(recipe: Recipe) -> dict[str, Any]:
+    """A block that cuts an operand's lines must cut them between words. `Best` keeps a list for each row."""
+    return {
+        "multiple": (64 if recipe.x.transposed else 1, 64 if recipe.y.transposed else 1),
+        "owned": recipe.sink is Best,
+    }
 
 
 class _Counts(_Operands, nest.Scheme):
@@ -169,7 +172,7 @@ class _Pairs(_Counts):
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
         width, depth, rate = 4 * target.lanes(target.popcount_bytes), 2048, target.vector_bytes * 15e9
-        return Geometry(4, width, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, rate, 300, _on_words(recipe))
+        return Geometry(4, width, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, rate, 300, **_cuts(recipe))
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, geometry, recipe)
@@ -236,7 +239,7 @@ class _Lookups(_Counts):
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
         width, depth, rate = target.tile()[1] * target.vector_bytes, 1024, target.vector_bytes * 25e9
-        return Geometry(8, width, 32, 1024, nest.PACKED_BYTES * 2 // depth, depth, rate, 300, _on_words(recipe))
+        return Geometry(8, width, 32, 1024, nest.PACKED_BYTES * 2 // depth, depth, rate, 300, **_cuts(recipe))
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         self.tables = arguments.pointer(BYTE)
@@ -378,7 +381,7 @@ def feed(
 ) -> None:
     """Give `sink` the distance from each row of `x` to each row of `y`. No size may be 0."""
     (m, k), n, machine = x.shape, y.shape[0], targets.current()
-    streams = m <= _FEW and not y.transposed
+    streams = m <= _FEW and not (y.transposed or layout(y.words).columns_dense)
     if streams:
         x = by_rows(x)
     recipe = Recipe(bit_layout(x), bit_layout(y), (k >= 1 << 15) + (k >= _LONG), weights, sink, form)

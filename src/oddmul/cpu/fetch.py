@@ -32,8 +32,13 @@ def prefetch(start: Pointer, count: int) -> None:
 
 
 def _copy_lines(source: Bits, line: Value, bit: Value, lines: Value, bits: Value, to: Pointer, pitch: int) -> None:
-    size = target().vector_bytes
-    for i in loop(0, lines):
+    size, side = target().vector_bytes, SEGMENT // source.words.stored.itemsize
+    turned = lines - lines % side if source.layout.words.columns_dense else index(0)
+    for j, width in blocks(0, bits, 8 * size) if source.layout.words.columns_dense else ():
+        for i in loop(0, turned, side):
+            for offset, octets in enumerate(source.load_across(line + i, bit + j, size, width)):
+                (to + ((i + offset) * pitch + (j >> 3))).store(octets)
+    for i in loop(turned, lines):
         for j, count in chunks(0, bits, 8 * size):
             source.at(line + i + 2 * _AHEAD, bit + j).prefetch()
             (to + (i * pitch + (j >> 3))).store(source.load(line + i, bit + j, size, count))

@@ -38,6 +38,7 @@ from oddmul.cpu.views import Arguments
 # The packed right operand. Each of its panels serves a whole strip from the nearest cache, so it need not fit
 # in the second level: on Zen 3, with 512 KiB there, this size was 4% quicker than 256 KiB.
 PACKED_BYTES = 1 << 20
+_BAND = 96  # the fewest rows for which a task may pack the whole right operand
 
 
 class Geometry(NamedTuple):
@@ -51,6 +52,7 @@ class Geometry(NamedTuple):
     cost: float = 0  # the work on each result, in terms
     multiple: tuple[int, int] = 1, 1  # blocks start on whole tiles, and at multiples of these rows and columns
     wide: int = 1 << 62  # blocks wider than this are cut in their columns first
+    owned: bool = False  # whether a task should have whole rows to itself, where there are many
 
 
 class Span(NamedTuple):
@@ -119,7 +121,8 @@ def _nest(kind: type[Scheme], recipe: Any) -> None:
     for block in loop(*arguments.span(per_task, down * across * scheme.members)):
         scheme.choose(block // (down * across))
         # Neighbouring tasks lie in different rows, so that two threads do not fault in one page of the result.
-        i, j = block % down * height, block // down % across * width
+        i, j = (block // across % down, block % across) if geometry.owned else (block % down, block // down % across)
+        i, j = i * height, j * width
         rows, columns = Span(i, least(scheme.rows - i, height)), Span(j, least(scheme.columns - j, width))
         done = Variable(0)
         with repeat(lambda: done.value < scheme.depth):  # noqa: B023
@@ -157,6 +160,11 @@ def _plan(target: Target, cores: int, kind: type[Scheme], recipe: Any, m: int, n
     sharing = threads.threads_for(seconds)
     units = tuple(map(math.lcm, (geometry.tile_rows, geometry.tile_columns), geometry.multiple))
     down, across = ceiling(m, geometry.rows), ceiling(n, geometry.columns)
+    bands = ceiling(max(down, int(seconds / 5 / threads.TASK_SECONDS)), sharing) * sharing
+    if geometry.owned and m >= _BAND * bands:
+        height, width = ceiling(m, bands * units[0]) * units[0], ceiling(n, across * units[1]) * units[1]
+        cuts = height, width, ceiling(n, width)
+        return _Plan(kernel(_nest, kind, recipe), cuts, members * ceiling(m, height), seconds)
     while True:  # cut further until the blocks are short, and the threads get even shares
         height, width = ceiling(m, down * units[0]) * units[0], ceiling(n, across * units[1]) * units[1]
         count = members * ceiling(m, height) * ceiling(n, width)

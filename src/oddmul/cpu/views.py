@@ -33,7 +33,7 @@ from oddmul.cpu.staging import (
     when,
     where,
 )
-from oddmul.cpu.vector import concatenate, first_lanes, load_first, split, store_first, unsigned
+from oddmul.cpu.vector import concatenate, first_lanes, load_first, load_transposed, split, store_first, unsigned
 from oddmul.packed import Packed
 
 # NumPy's binary interface: after Python's object header come the data, the rank, the sizes and the strides.
@@ -200,8 +200,16 @@ class Bits:
 
     def load_stored(self, line: Index, bit: Index, size: int, count: Value | None = None) -> Value:
         """As `load`, but left in the stored bit order, and with rubbish after `count` bits."""
-        octets = self.words.load(line, self._word(bit), 8 * size // self._word_bits, self._words(count)).view(BYTE)
-        return octets ^ 0x80 if self.layout.flipped else octets
+        return self._octets(self.words.load(line, self._word(bit), 8 * size // self._word_bits, self._words(count)))
+
+    def _octets(self, words: Value) -> Value:
+        return words.view(BYTE) ^ 0x80 if self.layout.flipped else words.view(BYTE)
+
+    def load_across(self, line: Value, bit: Value, size: int, count: Value) -> list[Value]:
+        """As `load`, for a segment's worth of lines at once, where a word's neighbours are those of the next lines."""
+        first, last = self._word(bit), self._word(bit + count - 1)
+        lines = load_transposed(lambda i: self.words.at(line, least(first + i, last)), 8 * size // self._word_bits)
+        return [self.reorder(self._octets(self.words.decode(words))) & first_bits(count, size) for words in lines]
 
     def prefetch_group(self, line: Value, bit: Value, lines: int, size: int) -> None:
         """While `size` bytes at `bit` are read from each of these lines, start on as many that come later.

@@ -44,6 +44,23 @@ class Interrupt(BaseException):
     """In place of KeyboardInterrupt, which would end the whole session if it came late."""
 
 
+def test_long_tasks_give_the_same_results_away_from_the_main_thread(expected, monkeypatch):
+    monkeypatch.setattr(threads, "_LONG_SECONDS", 0)
+    assert {name: outcome(name) for name in CALLS} == expected
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_task_that_would_take_hours_stops_when_told(rows):
+    def interrupt(_):
+        raise Interrupt
+
+    ones, out = np.broadcast_to(np.float32(1), (rows, 2**42)), np.zeros((rows, rows), np.float32)
+    with pytest.raises(Interrupt), threads.Settings(interrupt, False):
+        om.semiring.matmul(ones, ones.T, MIN_PLUS, out=out)
+    assert not out.any()
+    same(om.semiring.matmul(ones[:, :9], ones.T[:9], MIN_PLUS), out + 2)
+
+
 LONG = {  # scales at which a call far outlasts the timer
     "BitMatrix": 100_000,
     "binary.hamming": 6000,

@@ -46,7 +46,7 @@ def _forward(matrix: Packed, limit: int) -> list[_Block]:
     code, result = kernel(reduce_panel, width, tracked), np.empty((width, width // 8), np.uint8)
     while top < m and column < limit:
         pivots = np.empty(width, np.int64)
-        count = threads.run(code, (matrix.words, result, pivots), (top, column, limit, n))
+        count = threads.run(code, (matrix.words, result, pivots), (top, column, limit, n), seconds=(m - top) * 7e-8)
         if not count:
             break
         start = int(pivots[0]) // width * width

@@ -39,8 +39,8 @@ class Job:
     def __init__(self, code: Kernel, arguments: Sequence[int], arrays: Sequence[np.ndarray], tasks: int) -> None:
         self.code, self.tasks, self._arrays = code, tasks, arrays
         self._lead, self._assist, self._settle = kernel(_lead).call, kernel(_assist).call, kernel(_settle).call
-        words = self._words = (ctypes.c_int64 * (_HEADER + len(arguments)))()
-        words[_HEADER:] = list(arguments)
+        words = self._words = (ctypes.c_int64 * (_HEADER + 1 + len(arguments)))()
+        words[_HEADER + 1 :] = list(arguments)
         words[:_ARENA] = [code.address, ctypes.addressof(words) + 8 * _HEADER, tasks, next(_serials), _NEWEST_ADDRESS]
 
     @property
@@ -65,6 +65,10 @@ class Job:
         if over := bool(self._settle(self._words, self.tasks, None)):
             self._arrays = ()  # a helper may keep the job a while longer, and the user may want to close their files
         return over
+
+    def cancel(self) -> None:
+        """Start no more tasks, and tell those that are running to stop."""
+        self._words[_STOP], self._words[_HEADER] = 0, 1
 
     def on_team(self, parallel: Callable[..., None], threads: int, count: int, arena: int) -> None:
         """Run the next `count` tasks through OpenMP's `GOMP_parallel`. `arena` has scratch for every thread."""

@@ -23,6 +23,7 @@ from oddmul.cpu.staging import (
     Value,
     Variable,
     blocks,
+    cancelled,
     ceiling,
     least,
     loop,
@@ -125,7 +126,7 @@ def _nest(kind: type[Scheme], recipe: Any) -> None:
         i, j = i * height, j * width
         rows, columns = Span(i, least(scheme.rows - i, height)), Span(j, least(scheme.columns - j, width))
         done = Variable(0)
-        with repeat(lambda: done.value < scheme.depth):  # noqa: B023
+        with repeat(lambda: (done.value < scheme.depth) & ~cancelled()):  # noqa: B023
             start = scheme.resume(done.value, rows, columns)
             k = Span(start, least(scheme.depth - start, geometry.depth))
             done.value = k.start + k.size

@@ -12,6 +12,7 @@ from oddmul.cpu.staging import (
     Pointer,
     Value,
     Variable,
+    cancelled,
     ceiling,
     chunks,
     constant,
@@ -62,7 +63,7 @@ class _Panel:
     def span(self, start: Value, columns: Value) -> None:
         """Take in the rows of the panel at `start` until they span it or run out."""
         read, height = Variable(0), self.matrix.lines - self.top
-        with repeat(lambda: (read.value < height) & (self.count.value < columns)):
+        with repeat(lambda: (read.value < height) & (self.count.value < columns) & ~cancelled()):
             before, end = self.count.value, Variable(self.count.value)
             stop = least(before + columns, self.width) + where(read.value == 0, _SPARE, _LATER)
             with repeat(lambda: (read.value < height) & (end.value < stop)):

@@ -14,6 +14,7 @@ from oddmul.cpu.staging import (
     Value,
     Variable,
     branches,
+    cancelled,
     constant,
     greatest,
     index,
@@ -195,7 +196,7 @@ def select(entries: Pointer, count: Value, k: Value) -> None:
 def sort(entries: Pointer, count: Value) -> None:
     """Quicksort. The longer side waits on a stack, which therefore stays short."""
     stack, depth, first, stop = scratch(INDEX, 128), Variable(0), Variable(0), Variable(count)
-    with repeat(lambda: (first.value + 1 < stop.value) | (depth.value > 0)):
+    with repeat(lambda: ((first.value + 1 < stop.value) | (depth.value > 0)) & ~cancelled()):
         for splits in branches(first.value + 1 < stop.value):
             if splits:
                 low, high = first.value, stop.value

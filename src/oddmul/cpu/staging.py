@@ -67,6 +67,11 @@ def target() -> Target:
     return function().target
 
 
+def cancelled() -> Value:
+    """Whether the caller has given up, which the first word of the arguments says. A long task asks now and then."""
+    return function().arguments.load_shared() != 0
+
+
 def _type(dtype: np.dtype, lanes: int | None = None) -> ir.Type:
     if dtype.kind == "f":
         scalar = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
@@ -440,10 +445,12 @@ def blocks(start: Index, stop: Index, size: Index) -> Iterator[tuple[Value, Valu
         yield position, least(stop - position, size)
 
 
-def chunks(start: Index, stop: Index, size: int) -> Iterator[tuple[Value, Value | None]]:
+def chunks(
+    start: Index, stop: Index, size: int, until: Callable[[], Value] | None = None
+) -> Iterator[tuple[Value, Value | None]]:
     """As `blocks`, but the body is written twice: for whole chunks, where the length is None, and for the rest."""
     rest = (index(stop) - start) % size
-    for position in loop(start, stop - rest, size):
+    for position in loop(start, stop - rest, size, until):
         yield position, None
     with when(rest > 0):
         yield stop - rest, rest

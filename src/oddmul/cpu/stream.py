@@ -5,13 +5,14 @@ The long operand is read where it lies, several rows at once, so nothing is pack
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
-from oddmul.cpu.staging import Index, Value, Variable, ceiling, chunks, greatest, least, loop
+from oddmul.cpu.staging import Index, Value, Variable, cancelled, ceiling, chunks, greatest, least, loop, when
 from oddmul.cpu.vector import concatenate, fold_runs
 from oddmul.cpu.views import Arguments
 
@@ -57,7 +58,7 @@ class Dots(ABC):
         """Write the results of a group, or its first `count`, from a state with one lane for each."""
 
 
-def _stream(kind: type[Dots], recipe: Any) -> None:
+def _stream(kind: type[Dots], recipe: Any, long: bool) -> None:
     arguments = Arguments()
     dots = kind(arguments, recipe)
     groups = ceiling(dots.columns, dots.group)
@@ -69,9 +70,10 @@ def _stream(kind: type[Dots], recipe: Any) -> None:
             columns = [column + (i if present is None else least(present - 1, i)) for i in range(dots.group)]
             for row in loop(0, dots.rows):
                 state = Variable(dots.start())
-                for k, count in dots.steps():
+                for k, count in chunks(0, dots.depth, dots.step, cancelled) if long else dots.steps():
                     state.value = dots.advance(state.value, row, columns, k, count)
-                dots.finish(fold_runs(dots.merge, state.value, dots.group), row, column, present)
+                with when(~cancelled()) if long else nullcontext():
+                    dots.finish(fold_runs(dots.merge, state.value, dots.group), row, column, present)
 
 
 def multiply(
@@ -85,6 +87,13 @@ def multiply(
 ) -> None:
     """Run a product of `shape` (few, many, k), none of them 0."""
     few, many, k = shape
-    seconds = members * few * many * (row_bytes + 16) / BYTES_A_SECOND
+    seconds = members * few * max(many, kind.group) * (row_bytes + 16) / BYTES_A_SECOND
     per_task, tasks = threads.share(members * ceiling(many, kind.group), seconds)
-    threads.run(kernel(_stream, kind, recipe), arrays, (*integers, per_task), tasks, seconds, members * few * many * k)
+    threads.run(
+        kernel(_stream, kind, recipe, row_bytes > 1 << 22),
+        arrays,
+        (*integers, per_task),
+        tasks,
+        seconds,
+        members * few * many * k,
+    )

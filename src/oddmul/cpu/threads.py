@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import cache
 from queue import SimpleQueue
@@ -25,6 +26,7 @@ from oddmul.cpu.staging import LINE
 SHARE_FROM = 100e-6  # seconds of work; waking a helper takes about half of this
 TASK_SECONDS = 0.02  # the longest that a task should run
 _ROUND_SECONDS = 0.04
+_LONG_SECONDS = 0.12  # the main thread does not start a task that would keep it from Ctrl-C for longer
 
 
 class _PerThread(threading.local):
@@ -144,6 +146,8 @@ def run(
 
     `seconds` is a rough time on one thread, and `work` is what to report in all.
     """
+    if seconds > tasks * _LONG_SECONDS and _hears_signals():
+        return _watch(Job(code, (*map(id, arrays), *integers), arrays, tasks), min(tasks, threads_for(seconds)), work)
     if tasks == 1:
         total = code.call(_packer(len(arrays) + len(integers))(*map(id, arrays), *integers), 0, _here.scratch(code))
         if _here.report:
@@ -171,9 +175,30 @@ def run(
     return job.total
 
 
+def _hears_signals() -> bool:
+    return threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive()
+
+
+def _watch(job: Job, threads: int, work: float) -> int:
+    """Leave all the tasks to other threads, and wait in Python."""
+    with futures.ThreadPoolExecutor(threads) as pool:
+        try:
+            running = [pool.submit(lambda: job.lead(job.tasks, _here.scratch(job.code))) for _ in range(threads)]
+            reported, waiting = 0, True
+            while waiting:
+                waiting, done = bool(futures.wait(running, _ROUND_SECONDS).not_done), job.done
+                report(work * (done - reported) / job.tasks)
+                reported = done
+        finally:
+            job.cancel()
+    for each in running:
+        each.result()
+    return job.total
+
+
 @cache
 def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}q").pack
+    return struct.Struct(f"8x{count}q").pack
 
 
 def _call_helpers(job: Job, count: int) -> None:

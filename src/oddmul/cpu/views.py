@@ -72,7 +72,7 @@ class Arguments:
     """Hands out what was given to `threads.run`, in order: the arrays, then the integers."""
 
     def __init__(self) -> None:
-        self.task, self._taken = function().task, 0
+        self.task, self._taken = function().task, 1  # after the word that `cancelled` reads
 
     def integers(self, count: int) -> list[Value]:
         self._taken += count

@@ -21,6 +21,7 @@ from oddmul.cpu.staging import (
     Pointer,
     Value,
     Variable,
+    cancelled,
     constant,
     greatest,
     index,
@@ -206,7 +207,7 @@ def _number(dtype: np.dtype, words: int) -> Value:
     slots, distinct, keys, numbers = (arguments.pointer(kind) for kind in (dtype, WORD, WORD, dtype))
     bits, count, stride = arguments.integers(3)
     found = Variable(0)
-    for i in loop(0, count):
+    for i in loop(0, count, until=cancelled):
         key = load_key(keys, i, words)
         slot = probe(slots, distinct, bits, key)
         row = index(slot[0])
@@ -223,7 +224,7 @@ def number(keys: np.ndarray, numbers: np.ndarray, room: float) -> Table:
     count, words = keys.shape
     table = Table(np.zeros(1 << int(room * count + 1).bit_length(), numbers.dtype), np.empty((count + 1, words), WORD))
     integers = [table.bits, count, numbers.strides[0] // numbers.itemsize]
-    found = threads.run(kernel(_number, numbers.dtype, words), [*table, keys, numbers], integers)
+    found = threads.run(kernel(_number, numbers.dtype, words), [*table, keys, numbers], integers, seconds=count * 6e-8)
     return Table(table.slots, table.keys[: found + 1])
 
 

@@ -21,7 +21,13 @@ def check_nearest(x, y, k, convention="plain"):
 
 
 def test_nearest(family, rng):
-    for m, n, bits, k in (70, 5000, 24, 10), (9, 300, 2100, 300), (1, 20_000, 200, 100), (3, 7, 200, 1):
+    for m, n, bits, k in (
+        (70, 5000, 24, 10),
+        (9, 300, 2100, 300),
+        (1, 20_000, 200, 100),
+        (3, 7, 200, 1),
+        (70, 150, 9, 1),
+    ):
         check_nearest(*draw(rng, m, n, bits), k)
 
 

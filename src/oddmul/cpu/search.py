@@ -39,7 +39,7 @@ def nearest(tanimoto: bool, queries: Packed, database: Packed, k: int) -> tuple[
         some = queries if m <= slab else queries.rows(start, start + slab)
         rows = some.shape[0]
         gates, lists = np.full((rows, 2), np.inf), np.zeros((rows, 2 + 2 * room), INDEX)
-        counts.feed(sinks.Best, None, (gates, lists, np.array([k], INDEX)), some, database, tanimoto)
+        counts.feed(sinks.Best, k == 1 and not tanimoto, (gates, lists, np.array([k], INDEX)), some, database, tanimoto)
         seconds = rows * k * (4 + k.bit_length()) * 3e-9
         per_task, tasks = threads.share(rows, seconds)
         threads.run(kernel(_finish), (lists, keys[start:], indices[start:]), (k, per_task), tasks, seconds)

@@ -18,6 +18,7 @@ from oddmul.cpu.staging import (
     constant,
     greatest,
     index,
+    least,
     local,
     loop,
     pause,
@@ -26,7 +27,7 @@ from oddmul.cpu.staging import (
     when,
     where,
 )
-from oddmul.cpu.vector import any_lane, first_lanes, set_bits
+from oddmul.cpu.vector import any_lane, first_lanes, fold_lanes, set_bits
 from oddmul.cpu.views import Arguments, Layout
 
 FLOAT = np.dtype("float64")
@@ -132,6 +133,7 @@ class _Filter(Sink):
     """Few results pass, so a rough test on whole vectors comes first. A key is a distance, or minus a similarity."""
 
     filters = True
+    single = False  # whether only the best of all is wanted
 
     @abstractmethod
     def limit(self, row: Value) -> Value:
@@ -151,6 +153,8 @@ class _Filter(Sink):
         if counted.present is not None:
             passes &= first_lanes(counted.present, lanes)
         with when(any_lane(passes), likely=False):
+            if self.single and weights is None:
+                passes &= distance == fold_lanes(least, where(passes, distance, np.iinfo(distance.dtype).max))
             keys = local(FLOAT, lanes)
             keys.store(distance.astype(FLOAT) if weights is None else -counted.similarity(FLOAT))
             for lane in set_bits(passes.view(f"u{lanes // 8}")[0]):
@@ -218,7 +222,8 @@ class Best(_Filter):
     better than the true one. The lock and the list's length lie apart from it, since they change far more often.
     """
 
-    def __init__(self, arguments: Arguments, form: None) -> None:
+    def __init__(self, arguments: Arguments, form: bool) -> None:
+        self.single = form
         self.gates, self.lists = arguments.pointer(INDEX), arguments.matrix(Layout(INDEX, 2, True, False))
         self.k = arguments.pointer(INDEX)[0]
 

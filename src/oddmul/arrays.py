@@ -52,12 +52,14 @@ def require_cpu(device: Any, name: str) -> None:
         raise ValueError(f'{name} is on {device}, for which this has no kernel; move it with .to("cpu")')
 
 
-def dtype_of(tensor: Any, name: str) -> np.dtype:
-    """What `to_numpy` would give as the dtype, after the same checks but for the device."""
-    if tensor.layout != sys.modules["torch"].strided:
+def dtype_of(x: Any, name: str) -> np.dtype:
+    """Of an array; or what `to_numpy` would give a tensor, after the same checks but for the device."""
+    if isinstance(x, np.ndarray):
+        return x.dtype
+    if x.layout != sys.modules["torch"].strided:
         raise TypeError(f"{name} is a sparse tensor; pass a dense one, or a scipy.sparse array where bits are wanted")
-    if (dtype := _numpy_dtypes().get(tensor.dtype)) is None:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; pass booleans, integers or floats of up to 64 bits")
+    if (dtype := _numpy_dtypes().get(x.dtype)) is None:
+        raise TypeError(f"{name} has dtype {x.dtype}; pass booleans, integers or floats of up to 64 bits")
     return dtype
 
 
@@ -114,8 +116,19 @@ def to_host(words: Any) -> np.ndarray:
     return words.numpy(force=True).view(f"u{words.itemsize}")
 
 
-def to_tensor(array: np.ndarray) -> Any:
-    return sys.modules["torch"].from_numpy(array)
+def to_tensor(memory: Any) -> Any:
+    """The inverse of `to_memory`."""
+    if not isinstance(memory, np.ndarray):
+        return memory
+    torch = sys.modules["torch"]
+    if memory.dtype == BFLOAT16:
+        return torch.from_numpy(memory.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(memory)
+
+
+def from_bfloat16(array: np.ndarray) -> np.ndarray:
+    """The same values, as float32."""
+    return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def outward(array: np.ndarray, tensor: bool) -> Any:

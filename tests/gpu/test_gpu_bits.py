@@ -10,6 +10,7 @@ import pytest
 import torch
 from holding import CONVENTIONS, counts, packed, same
 from stand_in import INTERPRETED
+from test_binary import distances, similarities
 from test_layers import CASES, by_definition
 
 import oddmul as om
@@ -28,14 +29,6 @@ def held(gpu, values, convention="plain"):
     words = gpu.put(host.words.view(CONVENTIONS[convention][1]))
     bits = BitMatrix.from_packed(words, bitorder=bitorder, nbits=host.bits, offset=offset)
     return bits.T if transposed else bits
-
-
-def hamming(x, y):
-    return counts(x, ~y.T) + counts(~x, y.T)
-
-
-def tanimoto(x, y):
-    return counts(x, y.T) / np.maximum(counts(x, y.T) + hamming(x, y), 1)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "u1", "i2", "i8", "f2", "f4", "f8"])
@@ -113,35 +106,35 @@ def test_moving_and_storing(gpu, rng):
 def test_products(gpu, m, n, k, rng):
     x, y = rng.random((m, k)) < 0.07, rng.random((n, k)) < 0.07
     p, q = (held(gpu, values, rng.choice(HELD)) for values in (x, y))
-    same(gpu.get(om.binary.hamming(p, q)), hamming(x, y))
-    same(gpu.get(om.binary.tanimoto(p, q)), tanimoto(x, y))
-    same(gpu.get(om.binary.matmul(p, q.T)), k - 2 * hamming(x, y))
+    same(gpu.get(om.binary.hamming(p, q)), distances(x, y))
+    same(gpu.get(om.binary.tanimoto(p, q)), similarities(x, y))
+    same(gpu.get(om.binary.matmul(p, q.T)), k - 2 * distances(x, y))
     same(gpu.get(om.boolean.matmul(p, q.T)), counts(x, y.T) > 0)
     same(gpu.get(om.gf2.matmul(p, q.T)), counts(x, y.T) % 2)
 
 
 def test_tiles_past_one_band_and_borrowed_rows(gpu, rng):
     x, y = rng.random((1200, 128)) < 0.5, rng.random((140, 128)) < 0.5
-    same(gpu.get(om.binary.hamming(held(gpu, x, "big"), held(gpu, y, "words"))), hamming(x, y))
-    same(gpu.get(om.binary.hamming(held(gpu, y[:9], "big"), held(gpu, y, "words"))), hamming(y[:9], y))
+    same(gpu.get(om.binary.hamming(held(gpu, x, "big"), held(gpu, y, "words"))), distances(x, y))
+    same(gpu.get(om.binary.hamming(held(gpu, y[:9], "big"), held(gpu, y, "words"))), distances(y[:9], y))
 
 
 def test_vectors_dtypes_and_out(gpu, rng):
     x = rng.random((9, 50)) < 0.5
     bits, signs = held(gpu, x), gpu.put(np.where(x, 1.0, -1.0))
-    same(gpu.get(om.binary.matmul(signs, signs[2], dtype=torch.int8)), 50 - 2 * hamming(x, x)[2])
+    same(gpu.get(om.binary.matmul(signs, signs[2], dtype=torch.int8)), 50 - 2 * distances(x, x)[2])
     same(gpu.get(om.gf2.matmul(bits[1], bits[2])), counts(x, x.T)[1, 2] % 2)
-    same(gpu.get(om.binary.tanimoto(bits, bits, dtype="f4")), tanimoto(x, x).astype("f4"))
+    same(gpu.get(om.binary.tanimoto(bits, bits, dtype="f4")), similarities(x, x).astype("f4"))
     out = gpu.put(np.zeros((9, 18), np.uint8))[:, ::2].T
     assert om.binary.hamming(bits, bits, out=out) is out
-    same(gpu.get(out), hamming(x, x))
+    same(gpu.get(out), distances(x, x))
     for convention in HELD:
         out = held(gpu, np.zeros((9, 9)), convention)
         same(gpu.get(om.gf2.matmul(bits, bits.T, out=out)), counts(x, x.T) % 2)
         same(gpu.get(out._packed.words), gpu.get(held(gpu, counts(x, x.T) % 2, convention)._packed.words))
     words = bits.to_packed(bitorder="little")
     own = BitMatrix.from_packed(words, bitorder="little", nbits=50)
-    same(gpu.get(om.binary.hamming(own, own[:7], out=words)), hamming(x, x[:7]))
+    same(gpu.get(om.binary.hamming(own, own[:7], out=words)), distances(x, x[:7]))
 
 
 @pytest.mark.parametrize("room", [search.ROOM, 1])
@@ -150,8 +143,8 @@ def test_search(gpu, metric, room, rng, monkeypatch):
     monkeypatch.setattr(search, "ROOM", room)
     monkeypatch.setattr(search, "SLAB_BYTES", 128 * 34 if room == 1 else search.SLAB_BYTES)
     x, y = rng.random((5, 20)) < 0.5, rng.random((300, 20)) < 0.5
-    y = y[np.argsort(-hamming(x, y)[0])]  # each row beats those before it, so that lists overflow
-    p, q, measure = held(gpu, x), held(gpu, y, "offset"), globals()[metric]
+    y = y[np.argsort(-distances(x, y)[0])]  # each row beats those before it, so that lists overflow
+    p, q, measure = held(gpu, x), held(gpu, y, "offset"), distances if metric == "hamming" else similarities
     order = np.argsort(measure(x, y) * (1 if metric == "hamming" else -1), 1, kind="stable")[:, :7]
     scores, indices = om.binary.nearest(p, q, 7, metric)
     same(gpu.get(indices), order)
@@ -246,13 +239,13 @@ def test_offsets_past_32_bits(gpu, rng):
     words.copy_(gpu.put(np.packbits(x, 1)))
     bits = BitMatrix.from_packed(words, bitorder="big")
     same(gpu.get(bits.T), x.T)
-    same(gpu.get(om.binary.hamming(bits, bits, out=words[:, :3])), hamming(x, x))
+    same(gpu.get(om.binary.hamming(bits, bits, out=words[:, :3])), distances(x, x))
 
 
 @pytest.mark.skipif(INTERPRETED, reason="it would take hours")
 def test_a_result_past_2_31_elements(gpu, rng):
     x = rng.random((46_341, 64)) < 0.5
-    same(gpu.get(om.binary.hamming(*[held(gpu, x)] * 2, dtype="u1")[-2:]), hamming(x[-2:], x))
+    same(gpu.get(om.binary.hamming(*[held(gpu, x)] * 2, dtype="u1")[-2:]), distances(x[-2:], x))
 
 
 def test_every_kernel_compiles_to_matrix_instructions(gpu, rng):

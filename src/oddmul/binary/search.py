@@ -25,7 +25,7 @@ def _run(name: str, progress: bool, work: int, tensor: bool, tanimoto: bool, que
 
 
 def _scores(keys: np.ndarray, tanimoto: bool, bits: int) -> np.ndarray:
-    return np.abs(keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
+    return np.abs(keys, out=keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
 
 
 @arrays.untraced

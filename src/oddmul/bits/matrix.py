@@ -101,7 +101,7 @@ class BitMatrix:
             return self._outward(self._packing.unpack(self._packed).reshape(self.shape))
 
     def _outward(self, memory: Any) -> Any:
-        return arrays.to_tensor(memory) if self._tensor and isinstance(memory, np.ndarray) else memory
+        return arrays.to_tensor(memory) if self._tensor else memory
 
     @arrays.untraced
     def to_packed(self, *, bitorder: str) -> Any:

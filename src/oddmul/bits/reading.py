@@ -42,12 +42,8 @@ def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
     return refuse(array, name, rule) if packed is None else packed, array.ndim
 
 
-def _dtype(memory: Any, name: str) -> np.dtype:
-    return memory.dtype if isinstance(memory, np.ndarray) else arrays.dtype_of(memory, name)
-
-
 def require_signed(values: Any, name: str, rule: str) -> None:
-    if rule != "bits" and _dtype(values, name).kind == "b":
+    if rule != "bits" and arrays.dtype_of(values, name).kind == "b":
         raise TypeError(
             f"{name} holds booleans, which have no sign; pass BitMatrix({name}) for True as +1, False as -1"
         )
@@ -60,7 +56,7 @@ def refuse(values: Any, name: str, rule: str) -> NoReturn:
     for start in range(0, len(flat), 1 << 20):  # look for the culprit a piece at a time
         piece = flat[start : start + (1 << 20)]
         if on_host and piece.dtype == arrays.BFLOAT16:
-            piece = (piece.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            piece = arrays.from_bfloat16(piece)
         wide = piece if on_host else piece.double()  # torch would take -1 as the largest unsigned number
         bad = wide != wide if rule == "signs" else (wide != 1) & (wide != (0 if rule == "bits" else -1))
         if bad.any():
@@ -113,7 +109,7 @@ def read_packed(data: Any, bitorder: str, nbits: int | None, offset: int | None)
     if isinstance(data, list | tuple):
         raise TypeError("data is a list, which does not say how wide its words are; pass np.array(data, np.uint8)")
     array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else arrays.to_memory(data, "data")
-    dtype = _dtype(array, "data")
+    dtype = arrays.dtype_of(array, "data")
     if dtype.kind not in "iu":
         raise TypeError(
             f"data has dtype {dtype}; packed bits are integers. For one value an element, use BitMatrix(data)"

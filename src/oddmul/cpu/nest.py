@@ -122,6 +122,7 @@ def _nest(kind: type[Scheme], recipe: Any) -> None:
     for block in loop(*arguments.span(per_task, down * across * scheme.members)):
         scheme.choose(block // (down * across))
         # Neighbouring tasks lie in different rows, so that two threads do not fault in one page of the result.
+        # A task that owns rows takes all the blocks across them.
         i, j = (block // across % down, block % across) if geometry.owned else (block % down, block // down % across)
         i, j = i * height, j * width
         rows, columns = Span(i, least(scheme.rows - i, height)), Span(j, least(scheme.columns - j, width))

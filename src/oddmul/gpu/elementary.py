@@ -90,7 +90,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def logaddexp(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     gap = tl.where(x == y, 0, tl.abs(x - y))  # equal infinities have no difference
-    return tl.maximum(x, y, tl.PropagateNan.ALL) + log1p(tl.exp(-gap))
+    return maximum(x, y) + log1p(tl.exp(-gap))
 
 
 @triton.jit

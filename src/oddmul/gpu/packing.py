@@ -28,9 +28,9 @@ def _corner(
     return member.to(tl.int64), row.to(tl.int64) * height, column.to(tl.int64) * width
 
 
-def _tiles(lines: int, length: int, least: int = 16, most: int = 1024, area: int = _TILE) -> tuple[int, dict]:
-    width = power_of_two(length, least, most)
-    return blocks(lines, area // width) * blocks(length, width), {"height": area // width, "width": width}
+def _tiles(lines: int, length: int, most: int = 1024) -> tuple[int, dict]:
+    width = power_of_two(length, 16, most)
+    return blocks(lines, _TILE // width) * blocks(length, width), {"height": _TILE // width, "width": width}
 
 
 @triton.jit(do_not_specialize=["lines"])

@@ -8,11 +8,6 @@ import torch
 from oddmul import arrays
 
 
-def plain(x: torch.Tensor) -> torch.Tensor:
-    """The same values, as a kernel will find them in memory."""
-    return x.detach().resolve_neg()
-
-
 def checked_out(out: torch.Tensor, shape: tuple[int, ...]) -> np.dtype:
     """Check a user's `out`, which `arrays.gpu_of` has seen, and give its dtype."""
     if not isinstance(out, torch.Tensor):

@@ -55,11 +55,8 @@ class _BinaryLayer(nn.Module):
 
     def _keep(self, packed: Tensor) -> None:
         """Packed bytes do not tell how many channels they hold, so an empty tensor's shape does."""
-        self.weight, self.packed_weight, self.packed_channels = (
-            None,
-            packed,
-            packed.new_empty((0, self.weight_shape[1])),
-        )
+        self.weight, self.packed_weight = None, packed
+        self.packed_channels = packed.new_empty((0, self.weight_shape[1]))
 
     def _apply(self, change: Any, recurse: bool = True) -> Any:
         """`type()` converts every buffer, but packed bits must only move."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +13,6 @@ from oddmul.nn.operators import operator
 from oddmul.packed import Packed
 
 PACKED_TYPES = torch.float32, torch.float64
-
-
-def _tensor(memory: Any) -> Tensor:
-    return torch.from_numpy(memory) if isinstance(memory, np.ndarray) else memory
 
 
 def _memory(*tensors: Tensor) -> list[Any]:
@@ -37,8 +32,8 @@ def pack(weight: Tensor) -> Tensor:
     """Signs, with the second axis moved last and packed."""
     with cpu.running(tensors=True):
         if weight.ndim == 2:
-            return _tensor(_rows(weight, "weight").words)
-        return _tensor(checks.pack_filters(arrays.to_memory(weight, "weight"), "weight", "signs")).contiguous()
+            return arrays.to_tensor(_rows(weight, "weight").words)
+        return arrays.to_tensor(checks.pack_filters(arrays.to_memory(weight, "weight"), "weight", "signs")).contiguous()
 
 
 def _require_fit(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, channels: int) -> None:

@@ -1,6 +1,5 @@
 """A whole reduction of arrays in one layout: checked and planned once, and then quick to run again."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ class Call:
             else:
                 layout.fill(stages.monoid, stages.slots, self._sizes, inputs, outputs, length)
         if out is None:
-            results = [_as_tensor(x) if tensor else x if shape else x[()] for x in outputs]
+            results = [arrays.outward(x, tensor) for x in outputs]
         else:
             results = [arrays.deliver(*each, tensor) for each in zip(outputs, outs, given)]
         return tuple(results) if stages.several else results[0]
@@ -63,9 +62,3 @@ def require_room(stages: Stages, dtypes: Sequence[np.dtype], memory: Arrays) -> 
 
 def _buffer(out: np.ndarray, inputs: Arrays) -> np.ndarray:
     return arrays.result_buffer(out if out.dtype.isnative else None, out.shape, out.dtype.newbyteorder("="), *inputs)
-
-
-def _as_tensor(result: np.ndarray) -> Any:
-    if result.dtype == arrays.BFLOAT16:
-        return arrays.to_tensor(result.view(np.int16)).view(sys.modules["torch"].bfloat16)
-    return arrays.to_tensor(result)

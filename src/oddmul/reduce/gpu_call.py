@@ -37,7 +37,7 @@ class GpuCall:
         return _plan(launch.processors(self._device), self.stages.monoid, self._sizes, self._forms, places)
 
     def __call__(self, given: Sequence[torch.Tensor], out: Any, tensor: bool, progress: bool) -> Any:
-        stages, shape, inputs = self.stages, self._sizes.result, list(map(tensors.plain, given))
+        stages, shape, inputs = self.stages, self._sizes.result, [arrays.to_memory(x, "x") for x in given]
         if out is None:
             outs, dtypes = (None,) * len(stages.result_dtypes), list(stages.result_dtypes)
         else:

@@ -30,13 +30,9 @@ def matmul(
     require_semiring(over)
     tensor = arrays.is_tensor(a) or arrays.is_tensor(b)
     on_gpu = (tensor or out is not None) and arrays.gpu_of(a=a, b=b, out=out) is not None
-    if on_gpu:
-        x, y, dtypes = a, b, (arrays.dtype_of(a, "a"), arrays.dtype_of(b, "b"))
-    else:
-        x, y = arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
-        dtypes = x.dtype, y.dtype
+    x, y = arrays.to_memory(a, "a"), arrays.to_memory(b, "b")
     shape = arrays.product_shape(tuple(x.shape), tuple(y.shape))
-    algebra, slots = over._for_dtypes(*dtypes)
+    algebra, slots = over._for_dtypes(arrays.dtype_of(x, "a"), arrays.dtype_of(y, "b"))
     if return_witness and not algebra.selection:
         raise ValueError("return_witness needs a sum that picks one term; over.add must be np.minimum or np.maximum")
     if tensor and (arrays.wants_gradients(a) or arrays.wants_gradients(b)):
@@ -55,9 +51,9 @@ def matmul(
 
 def _of_tensors(algebra: Algebra, progress: bool, a: Any, b: Any, slots: np.ndarray, witness: bool) -> list:
     shape = arrays.product_shape(tuple(a.shape), tuple(b.shape))
-    if arrays.on_gpu(a):
-        return _on_gpu(algebra, slots, a, b, shape, witness, None)
-    x, y = arrays.to_numpy(a, "a"), arrays.to_numpy(b, "b")
+    x, y = arrays.to_memory(a, "a"), arrays.to_memory(b, "b")
+    if arrays.on_gpu(x):
+        return _on_gpu(algebra, slots, x, y, shape, witness, None)
     return _on_cpu(algebra, slots, x, y, shape, witness, None, True, progress)
 
 
@@ -90,7 +86,6 @@ def _on_gpu(
 
     if out is not None:
         _require_result_dtype(tensors.checked_out(out, shape), algebra)
-    a, b = tensors.plain(a), tensors.plain(b)
     values = tensors.result_buffer(
         out if out is not None and out.is_contiguous() else None, shape, algebra.result, a, b
     )

@@ -3,14 +3,13 @@
 An operand is a NumPy array, or else a tensor on a GPU. Which it is chooses the back end.
 """
 
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from oddmul import cpu
-from oddmul.arrays import BFLOAT16, dtype_of, is_tensor, to_integer, to_memory, to_tensor
+from oddmul.arrays import dtype_of, is_tensor, to_integer, to_memory, to_tensor
 from oddmul.cpu import sparse as cpu_kernels
 
 REACH = 2**59  # no coordinate goes further from 0, so that differences and comparisons fit in 64 bits
@@ -50,7 +49,7 @@ def _unwrapped(value: Any) -> Any:
 def integers(x: Any, name: str) -> Any:
     """A contiguous operand of int32 or int64."""
     operand = to_memory(x, name)
-    dtype = operand.dtype if isinstance(operand, np.ndarray) else dtype_of(operand, name)
+    dtype = dtype_of(operand, name)
     if dtype.kind not in "iu" and 0 not in operand.shape:
         raise TypeError(f"{name} has dtype {getattr(x, 'dtype', dtype)}; pass integers")
     signed = kernels(operand).converted(operand, np.dtype("int32" if np.can_cast(dtype, np.int32) else "int64"))
@@ -80,8 +79,4 @@ def any_tensor(*values: Any) -> bool:
 
 
 def result(operand: Any, tensor: bool) -> Any:
-    if not (tensor and isinstance(operand, np.ndarray)):
-        return operand
-    if operand.dtype == BFLOAT16:
-        return to_tensor(operand.view(np.int16)).view(sys.modules["torch"].bfloat16)
-    return to_tensor(operand)
+    return to_tensor(operand) if tensor else operand

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oddmul.arrays import BFLOAT16, to_numpy
+from oddmul.arrays import BFLOAT16, from_bfloat16, to_numpy
 from oddmul.cpu.staging import BYTE, INDEX, LINE, Index, Pointer, Value, index, loop, target
 from oddmul.cpu.views import Arguments, Layout, Matrix, to_half
 
@@ -23,7 +23,7 @@ def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A contiguous array of `dtype`."""
     if array.dtype != dtype:
         if array.dtype == BFLOAT16:
-            array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            array = from_bfloat16(array)
         if dtype == BFLOAT16:  # which only a tensor brings
             array = to_numpy(sys.modules["torch"].tensor(np.ascontiguousarray(array)).bfloat16(), "array")
     return np.asarray(array, dtype, order="C")

@@ -13,21 +13,18 @@ Every operand has a stride for each axis, in this order: those of the tile, the 
 import triton
 import triton.language as tl
 
-
-def hidden(number: int) -> int:
-    """Triton compiles anew when a number in a tuple is 1 or a multiple of 16, so numbers travel as odd ones above 1."""
-    return 2 * number + 3
+from oddmul.gpu.tuples import chosen, revealed
 
 
 @triton.jit
-def _revealed(numbers: tl.tuple, multiples: tl.constexpr, first: tl.constexpr) -> tl.tuple:
+def _scaled(numbers: tl.tuple, multiples: tl.constexpr, first: tl.constexpr) -> tl.tuple:
     """`multiples` is what the compiler may know of each: a factor that the host took out, or 0 if the number is 1."""
     result: tl.tuple = ()
     for i in tl.static_range(len(numbers)):
         if multiples[first + i] == 0:
             result += (tl.full((), 1, tl.int64),)
         else:
-            result += (((numbers[i] >> 1) - 1).to(tl.int64) * multiples[first + i],)
+            result += (revealed(numbers[i]) * multiples[first + i],)
     return result
 
 
@@ -36,7 +33,7 @@ def _unravelled(number: tl.tensor, counts: tl.tuple) -> tl.tuple:
     """The place of item `number` in a grid, fastest axis first."""
     place: tl.tuple = ()
     for i in tl.static_range(len(counts) - 1):
-        count = ((counts[i] >> 1) - 1).to(number.dtype)
+        count = revealed(counts[i]).to(number.dtype)
         place += ((number % count).to(tl.int64),)
         number //= count
     return place + (number.to(tl.int64),)
@@ -86,14 +83,6 @@ def _tree(
 
 
 @triton.jit
-def _chosen(condition: tl.tensor, state: tl.tuple, otherwise: tl.tuple) -> tl.tuple:
-    result: tl.tuple = ()
-    for i in tl.static_range(len(state)):
-        result += (tl.where(condition, state[i], otherwise[i]),)
-    return result
-
-
-@triton.jit
 def _loaded(at: tl.tuple, inside: tl.tuple, strides: tl.tuple, row: tl.tensor, left: tl.tensor) -> tl.tuple:
     """The elements of the step at `row`, and then their positions. Unless it is None, only `left` rows are there."""
     elements: tl.tuple = ()
@@ -131,7 +120,7 @@ def _joined(
     states: tl.tuple = ()
     for step in tl.static_range(steps):
         state = _beside(read(loaded[step], slots), loaded[step][0])
-        states += (state if step < full else _chosen(row < left - step * height, state, empty),)
+        states += (state if step < full else chosen(row < left - step * height, state, empty),)
     return _spread(combine(before + _tree(states, 0, steps, combine, slots), slots), before[0])
 
 
@@ -198,10 +187,10 @@ def fold(
     A sweep is a place in `sweep_counts`, the other reduced axes. An output takes the two chunks in place of the rows
     and the run. `extents` has the tile's shape for each input and the position, with 1 wherever that is broadcast.
     """
-    members, rows, columns, run, sweeps, chunk_leaves, chunk_sweeps, count = _revealed(sizes, size_multiples, 0)
+    members, rows, columns, run, sweeps, chunk_leaves, chunk_sweeps, count = _scaled(sizes, size_multiples, 0)
     apart: tl.tuple = ()
     for i in tl.static_range(len(strides)):
-        apart += (_revealed(strides[i], stride_multiples, i * len(strides[i])),)
+        apart += (_scaled(strides[i], stride_multiples, i * len(strides[i])),)
     where = _unravelled(tl.program_id(0), counts)
     outer: tl.tuple = ()
     for i in tl.static_range(4, len(counts)):
@@ -248,7 +237,7 @@ def fold(
 
     if length > 1:
         state = _across(
-            _chosen(tl.arange(0, length)[None, None, None, :] < run, state, empty), length, 1, combine, slots
+            chosen(tl.arange(0, length)[None, None, None, :] < run, state, empty), length, 1, combine, slots
         )
     state = _across(state, height, width, combine, slots)
     results = _spread(write(state + (count,), slots), state[0])

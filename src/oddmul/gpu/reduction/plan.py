@@ -15,7 +15,8 @@ from oddmul import arrays
 from oddmul.folding import Axis, Problem, power_of_two
 from oddmul.gpu import operators
 from oddmul.gpu.launch import blocks, launch
-from oddmul.gpu.reduction.fold import fold, hidden
+from oddmul.gpu.reduction.fold import fold
+from oddmul.gpu.tuples import hidden
 from oddmul.monoid import Monoid
 
 _THREADS = 128  # in four warps

@@ -8,6 +8,8 @@ term that changes nothing.
 import triton
 import triton.language as tl
 
+from oddmul.gpu.tuples import chosen
+
 SUM, LOWEST, HIGHEST, LOG_SUM = map(tl.constexpr, range(4))
 
 
@@ -55,14 +57,6 @@ def merge(first: tl.tuple, second: tl.tuple, slots: tl.tensor, fold: tl.constexp
     else:
         tied = (_beats(first[0], second[0], fold) == 0) & (second[1] < first[1])
         return chosen(_beats(second[0], first[0], fold) | tied, second, first)
-
-
-@triton.jit
-def chosen(condition: tl.tensor, first: tl.tuple, second: tl.tuple) -> tuple:
-    if len(first) == 1:
-        return (tl.where(condition, first[0], second[0]),)
-    else:
-        return tl.where(condition, first[0], second[0]), tl.where(condition, first[1], second[1])
 
 
 @triton.jit

@@ -7,20 +7,11 @@ import triton
 import triton.language as tl
 
 from oddmul.gpu.semiring import folds
+from oddmul.gpu.tuples import chosen, revealed
 
 # The threads of a tile, as rows and columns.
 DOWN, ACROSS = tl.constexpr(8), tl.constexpr(16)
 _UNROLL = tl.constexpr(4)  # loads that a lane of a dot product has under way
-
-
-def disguised(axes: list[tuple[int, int, int]]) -> tuple:
-    """Triton compiles anew for a 1 or a multiple of 16 in a tuple, so each number travels as an odd one above 1."""
-    return tuple(tuple(2 * x + 3 for x in axis) for axis in axes)
-
-
-@triton.jit
-def _plain(x: tl.tensor) -> tl.tensor:
-    return (x.to(tl.int64) >> 1) - 1
 
 
 @triton.jit
@@ -28,9 +19,9 @@ def _located(index: tl.tensor, axes: tl.tuple) -> tuple:
     """The offsets in both operands, and what is left of the index. An axis is a size and two strides, fastest first."""
     left, right = index * 0, index * 0
     for i in tl.static_range(len(axes)):
-        rest = index // _plain(axes[i][0])
-        place, index = index - rest * _plain(axes[i][0]), rest
-        left, right = left + place * _plain(axes[i][1]), right + place * _plain(axes[i][2])
+        rest = index // revealed(axes[i][0])
+        place, index = index - rest * revealed(axes[i][0]), rest
+        left, right = left + place * revealed(axes[i][1]), right + place * revealed(axes[i][2])
     return left, right, index
 
 
@@ -154,7 +145,7 @@ def dots(
                 new = folds.merge(state, (x, y), slots, fold, add)
             else:
                 new = folds.step(state, multiply((x.to(operand), y.to(operand)), slots), k, slots, fold, add)
-            state = folds.chosen(k < stop, new, state)
+            state = chosen(k < stop, new, state)
             k += lanes
             a += a_step.to(tl.int64) * lanes
             b += b_step.to(tl.int64) * lanes

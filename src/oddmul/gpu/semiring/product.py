@@ -12,6 +12,7 @@ from oddmul.algebra import Algebra, sole_operation
 from oddmul.gpu import operators
 from oddmul.gpu.launch import blocks, launch, processors
 from oddmul.gpu.semiring import folds, kernels
+from oddmul.gpu.tuples import hidden
 
 Axis = tuple[int, int, int]  # a size, and the strides of both operands
 _THREADS = kernels.DOWN.value * kernels.ACROSS.value
@@ -61,6 +62,10 @@ def _batch(a: torch.Tensor, b: torch.Tensor) -> list[Axis]:
         elif size > 1:
             result.append((size, left, right))
     return result
+
+
+def _hidden(axes: list[Axis]) -> tuple:
+    return tuple(tuple(map(hidden, axis)) for axis in axes)
 
 
 def _distinct(x: torch.Tensor) -> torch.Tensor:
@@ -122,7 +127,7 @@ class _Product:
         a, b, run = _packed(a.mT, dtype), _packed(b, dtype), 16 // dtype.itemsize
         batch = [(size, left // run, right // run) for size, left, right in _batch(a, b)] or [(1, 0, 0)]
         launch(
-            kernels.tiles, programs * parts, a, b, outs, self.slots, self.ends, kernels.disguised(batch), m, n,
+            kernels.tiles, programs * parts, a, b, outs, self.slots, self.ends, _hidden(batch), m, n,
             depth, span, multiply=recipe.multiply, add=recipe.add, fold=recipe.fold, last=parts == 1, swapped=swapped,
             mending=mending, height=recipe.height, width=recipe.width, num_warps=_WARPS,
         )  # fmt: skip
@@ -138,7 +143,7 @@ class _Product:
         span, parts, outs = self._cut(depth, self.count / block, 8, (_SHORTEST if multiply else _MERGED) << levels)
         launch(
             kernels.dots, blocks(parts * self.count, block), a, b, outs, self.slots, self.ends,
-            kernels.disguised(axes), parts * self.count, a_step, b_step, depth, span,
+            _hidden(axes), parts * self.count, a_step, b_step, depth, span,
             multiply=multiply, add=recipe.add, fold=recipe.fold, last=parts == 1,
             operand=operators.triton_type(self.algebra.operand), block=block, levels=levels,
             num_warps=_WARPS,

@@ -59,7 +59,7 @@ def _fold(
             elif KIND == "winners":
                 best = tl.load(second + source * CHANNELS + j, real & inside, 0).to(total.dtype)
                 x = tl.where((own == best) | (own != own), x, 0)
-            total = tl.where(real, tl.maximum(total, x, tl.PropagateNan.ALL) if KIND == "max" else total + x, total)
+            total = tl.where(real, elementary.maximum(total, x) if KIND == "max" else total + x, total)
 
     if KIND == "max":  # `tl.max` would pass over a NaN
         known = total == total

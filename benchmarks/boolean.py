@@ -38,6 +38,7 @@ def races():
     yield product(*cube, 0.01, 0.01, 8)
     yield product(*cube, 0.001, 0.001, 1)
     yield product(*cube, 0.001, 0.001, from_sparse=True)
+    yield product(*cube, 0.01, 0.01, from_sparse=True)
     yield product(*cube, 0.0002, 0.0002)
     yield product(*cube, 0.03, 0.01)
     yield product(*cube, 0.2, 0.002)

@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 
 import numpy as np
+import scipy.sparse
 
 import oddmul as om
 from benchmarks.harness import Race, Side
@@ -59,6 +60,15 @@ def product(m, n, k, target=None, threads=None):
     return Race(f"GF(2) {size}{', one thread' if threads else ''}", Side(ours, packed_bytes), {"M4RI": peer}, target)
 
 
+def syndromes(bits, words):
+    """LDPC checks of six bits each, in CSR. SciPy takes a byte for each bit of the words, and oddmul packs them."""
+    rng, checks = np.random.default_rng(0), bits // 2
+    h = scipy.sparse.random_array((checks, bits), density=6 / bits, format="csr", rng=rng).astype(bool).astype(np.uint8)
+    x = rng.integers(0, 2, (bits, words), np.uint8)
+    job = f"GF(2) sparse {checks} × {bits} by {bits} × {words}"
+    return Race(job, Side(lambda: om.gf2.matmul(h, x)), {"SciPy": Side(lambda: h @ x & 1)})
+
+
 def races():
     for n in 1024, 4096, 16384:
         yield product(n, n, n, 5 if targets.current().affine else 2)
@@ -67,3 +77,5 @@ def races():
         yield product(*shape)
     for shape in (1, 8192, 8192), (8192, 1, 8192), (16, 8192, 8192), (8192, 16, 8192):
         yield product(*shape)
+    for shape in (400_000, 1), (20_000, 1000):
+        yield syndromes(*shape)

@@ -1,5 +1,7 @@
 """Boolean and GF(2) products."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -7,7 +9,7 @@ from holding import CONVENTIONS, awkward_sizes, counts, packed, same
 
 import oddmul as om
 from oddmul import BitMatrix
-from oddmul.cpu import bit_products, rows, strassen
+from oddmul.cpu import bit_products, compressed_products, rows, strassen
 
 PRODUCTS = {
     "boolean": (om.boolean.matmul, lambda a, b: counts(a, b) > 0),
@@ -130,10 +132,68 @@ def test_out_may_be_an_operand(product, rng):
     same(multiply(bits, bits, out=bits), definition(a, a))
 
 
-def test_sparse_operands(product, rng):
+@pytest.fixture(params=["gather", "scatter", "gather flipped", "scatter flipped"])
+def route(request, monkeypatch):
+    """Take one route for compressed operands. Gives which of the two it needs to be compressed."""
+    method, *flipped = request.param.split()
+    monkeypatch.setattr(compressed_products, "_choose", lambda *_: compressed_products._Route(0, method, bool(flipped)))
+    return int((method == "scatter") != bool(flipped))
+
+
+def holding(values, how):
+    return packed(values, how) if how in CONVENTIONS else scipy.sparse.coo_array(values).asformat(how)
+
+
+def test_sparse_operands_of_any_shape(family, product, route, rng):
     multiply, definition = product
-    a, b = draw(rng, 600, 700, 800)
-    same(multiply(scipy.sparse.csr_array(a), scipy.sparse.csc_array(b)), definition(a, b))
+    for m, n, k in [(70, 4200, 300), (4200, 70, 300), (1, 1, 1), (9, 1, 40), *awkward_sizes(rng, 5, 300)]:
+        a, b = draw(rng, m, n, k)
+        operands = [holding(x, "csr" if i == route else rng.choice(["csc", "plain"])) for i, x in enumerate((a, b))]
+        same(multiply(*operands), definition(a, b))
+
+
+@pytest.mark.parametrize("other", ["csr", "csc", *CONVENTIONS])
+def test_sparse_operands_with_any_convention_and_little_room(route, other, monkeypatch, rng):
+    monkeypatch.setattr(bit_products, "TEMPORARY_BYTES", 8000)
+    for how, (m, n, k) in ("csr", (150, 301, 200)), ("csc", (150, 301, 200)), ("coo", (5, 13, 10)):
+        a, b = draw(rng, m, n, k)
+        operands = [holding(x, how if i == route else other) for i, x in enumerate((a, b))]
+        result, out = om.gf2.matmul(*operands), packed(np.ones((m, n)), other if other in CONVENTIONS else "big")
+        assert om.gf2.matmul(*operands, out=out) is out
+        same(result, counts(a, b) % 2)
+        assert (result, result.count()) == (out, (counts(a, b) % 2).sum())
+
+
+@pytest.mark.parametrize("way", ["auto", "four_russians", "rows"])
+def test_the_choice_for_sparse_operands(way, rng):
+    shapes = [((700, 900), (900, 600)), ((900,), (900, 70)), ((70, 900), (900,)), ((9,), (9,)), ((0, 3), (3, 2))]
+    for (first, second), (left, right) in itertools.product(shapes, [(0.5, 0.002), (0.002, 0.5), (0.01, 0.01)]):
+        a, b = rng.random(first) < left, rng.random(second) < right
+        x, y = scipy.sparse.coo_array(a), scipy.sparse.coo_array(b)
+        for operands in (x, y), (x, b), (a, y):
+            same(om.boolean.matmul(*operands, method=way), counts(a, b) > 0)
+
+
+def test_a_sparse_operand_means_its_dense_form(product, route):
+    multiply, definition = product
+    for data in [True, True, True], [True, False, False], [1, -1, 1], [0.5, 0.5, 0]:
+        x = scipy.sparse.csr_array((data, [1, 1, 0], [0, 2, 3]), shape=(2, 2))
+        same(multiply(x, x.T), definition(x.toarray(), x.toarray().T))
+
+
+def test_a_full_row_of_a_sparse_product_stops_without_loss(rng):
+    a, b = rng.random((9, 300)) < 0.9, np.ones((300, 520), bool)
+    b[:-1, 400] = False
+    same(om.boolean.matmul(scipy.sparse.csr_array(a), b, method="rows"), counts(a, b) > 0)
+
+
+def test_a_huge_sparse_operand_is_not_packed(product, rng):
+    multiply, _ = product
+    order, x = rng.permutation(1_000_000), rng.random((1_000_000, 3)) < 0.5
+    shuffle = scipy.sparse.csr_array((np.ones(len(x), bool), order, np.arange(len(x) + 1)))  # 125 GB as bits
+    same(multiply(shuffle, x), x[order])
+    same(multiply(x.T, shuffle.T), x[order].T)
+    same(multiply(shuffle, x[:, 0]), x[order, 0])
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(6, 6), (12, 6)])

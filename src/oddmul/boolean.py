@@ -33,9 +33,9 @@ def closure(a: Any, reflexive: bool = False, *, progress: bool = False) -> BitMa
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
         raise ValueError(f"a has shape {a.shape}; a graph is a square matrix")
     if not isinstance(a, BitMatrix):
-        edges, transposed = reading.read_sparse(a, "a")
+        edges = reading.read_sparse(a, "a")
         with cpu.running(progress, edges.bits):
-            return wrap(reachability.close(edges, bool(reflexive))._replace(transposed=transposed), 2, False)
+            return wrap(reachability.close(edges, bool(reflexive)), 2, False)
     if a._packed.device:
         from oddmul.gpu import counts
 

@@ -9,12 +9,31 @@ import numpy as np
 
 
 class Compressed(NamedTuple):
-    """A sparse matrix of bits by rows, as in SciPy's CSR, with contiguous native arrays and every index in range."""
+    """The places of the ones in each line, as in SciPy's CSR or, if `transposed`, CSC.
+
+    The arrays are contiguous and native, and every index is in range. A place may be repeated.
+    """
 
     starts: np.ndarray
     columns: np.ndarray
-    ones: np.ndarray  # booleans; an entry may be false, or repeated
     bits: int
+    transposed: bool = False
+
+    @property
+    def ones(self) -> int:
+        return self.starts.item(-1) - self.starts.item(0)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.bits, len(self.starts) - 1) if self.transposed else (len(self.starts) - 1, self.bits)
+
+    @property
+    def T(self) -> Compressed:
+        return Compressed(self.starts, self.columns, self.bits, not self.transposed)
+
+    def rows(self, start: int, stop: int) -> Compressed:
+        assert not self.transposed
+        return self._replace(starts=self.starts[start : stop + 1])
 
 
 class Packed(NamedTuple):

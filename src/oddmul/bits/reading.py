@@ -9,7 +9,7 @@ import numpy as np
 
 from oddmul import arrays
 from oddmul.bits import backends
-from oddmul.cpu import packing
+from oddmul.cpu import compressed
 from oddmul.packed import Compressed, Packed
 
 _ADVICE = {
@@ -34,8 +34,7 @@ def _as_matrix(array: Any, name: str) -> Any:
 def read_values(values: Any, name: str, rule: str) -> tuple[Packed, int]:
     """One value an element. The rule is one of `packing.pack`'s."""
     if rule == "bits" and arrays.is_sparse(values):
-        rows, transposed = read_sparse(values, name)
-        return packing.pack_sparse(rows)._replace(transposed=transposed), values.ndim
+        return compressed.pack(read_sparse(values, name)), values.ndim
     array = arrays.to_memory(values, name)
     require_signed(array, name, rule)
     packed = backends.packing(array).pack(_as_matrix(array, name), rule)
@@ -65,34 +64,40 @@ def refuse(values: Any, name: str, rule: str) -> NoReturn:
     raise ValueError(f"{name} changed while it was being read")
 
 
-def read_sparse(sparse: Any, name: str) -> tuple[Compressed, bool]:
-    """The rows of a SciPy array, or its columns if it says so."""
+def read_sparse(sparse: Any, name: str, distinct: bool = False) -> Compressed:
+    """The ones of a SciPy array. Booleans may leave a place repeated, unless they must be `distinct`."""
     if sparse.ndim > 2:
         raise ValueError(f"{name} has shape {sparse.shape}; bits come as a matrix or a vector, so reshape it")
-    if sparse.format == "csc":
-        rows, transposed = sparse.T, True
-    else:
-        rows, transposed = (sparse if sparse.ndim == 2 else sparse.reshape(1, sparse.shape[0])).tocsr(), False
-    starts, values = rows.indptr, arrays.to_numpy(rows.data, name)
-    sound = len(starts) == rows.shape[0] + 1 and 0 <= starts[0] <= starts[-1] <= min(len(rows.indices), len(values))
-    used = rows.indices[: starts[-1]] if sound else starts
+    transposed = sparse.format == "csc"
+    lines = sparse if transposed else (sparse if sparse.ndim == 2 else sparse.reshape(1, sparse.shape[0])).tocsr()
+    count, bits = lines.shape[:: -1 if transposed else 1]
+    starts, columns, values = _native(lines.indptr), _native(lines.indices), arrays.to_numpy(lines.data, name)
     if (
-        not sound
+        not (len(starts) == count + 1 and 0 == starts[0] <= starts[-1] <= min(len(columns), len(values)))
         or (starts[1:] < starts[:-1]).any()
-        or (len(used) and not 0 <= used.min() <= used.max() < rows.shape[1])
+        or (starts[-1] and not _are_below(columns[: starts[-1]], bits))
     ):
         raise ValueError(f"{name} has indices outside its shape {sparse.shape}; see its check_format()")
-    if values.dtype.kind != "b":
-        if not rows.has_canonical_format:  # repeated entries add up, as in toarray()
-            rows = rows.copy()
-            rows.sum_duplicates()
-        values = rows.data[: rows.nnz]
-        if (bad := (values != 0) & (values != 1)).any():
+    values = values[: starts[-1]]
+    if (distinct or values.dtype.kind != "b") and not lines.has_canonical_format:
+        (lines := lines.copy()).sum_duplicates()  # as in toarray()
+        starts, columns, values = _native(lines.indptr), _native(lines.indices), lines.data[: lines.nnz]
+    if not (ones := values == values.dtype.type(1)).all():
+        if (bad := ~ones & (values != 0)).any():
             entry = bad.argmax()
-            place = np.searchsorted(rows.indptr, entry, "right") - 1, rows.indices[entry]
+            place = np.searchsorted(starts, entry, "right") - 1, columns[entry]
             _refuse(name, values[entry], place[:: -1 if transposed else 1][2 - sparse.ndim :], "bits")
-    starts, columns = (np.ascontiguousarray(x, x.dtype.newbyteorder("=")) for x in (rows.indptr, rows.indices))
-    return Compressed(starts, columns, np.ascontiguousarray(values, bool), rows.shape[1]), transposed
+        starts, columns = np.append(0, ones.cumsum()).astype(starts.dtype)[starts], columns[: len(ones)][ones]
+    return Compressed(starts, columns, bits, transposed)
+
+
+def _native(indices: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(indices, indices.dtype.newbyteorder("="))
+
+
+def _are_below(indices: np.ndarray, stop: int) -> bool:
+    """And not negative, which they would be if they were the largest when read as unsigned."""
+    return int(indices.view(f"u{indices.itemsize}").max()) < min(stop, np.iinfo(indices.dtype).max + 1)
 
 
 def is_big(bitorder: str) -> bool:

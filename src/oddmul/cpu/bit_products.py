@@ -7,7 +7,7 @@ from oddmul.cpu.packing import by_rows, combine, copy, count_ones
 from oddmul.packed import Packed
 
 TEMPORARY_BYTES = 1 << 27  # the most that turned copies, or Strassen's sums, may take
-_TURN_RATE = 50e9  # bits a second
+TURN_RATE = 50e9  # bits a second
 _SMALL = 512  # up to this size, choosing would take longer than it could save
 _SAMPLE_SECONDS = 10e-6
 _SAMPLE_BITS = 1 << 17
@@ -20,7 +20,7 @@ class _Route(NamedTuple):
     density: float = 0  # of the left operand, for "rows"
 
 
-def _density(bits: Packed) -> float:
+def density(bits: Packed) -> float:
     """From evenly spread lines. An odd step keeps it from falling in with a block structure."""
     words = bits.words[:: min(len(bits.words) * bits.bits // _SAMPLE_BITS, len(bits.words) // 64) | 1]
     return count_ones(Packed(words, *bits[1:])) / (len(words) * bits.bits)
@@ -31,19 +31,19 @@ def _choose(operation: str, a: Packed, b: Packed, out: Packed | None, method: st
     routes, sparse = [], []
     for flipped, left, right, height, width in (False, a, b, m, n), (True, b, a, n, m):
         by_columns = right.transposed != flipped
-        turning = ((left.transposed != flipped) * height + by_columns * width) * k / _TURN_RATE
+        turning = ((left.transposed != flipped) * height + by_columns * width) * k / TURN_RATE
         astray = out is not None and out.transposed != flipped
         if method != "rows" and not astray:
             routes.append(_Route(tables.estimate(operation, height, width, k) + turning, "tables", flipped))
         if method == "auto" and by_columns:
             routes.append(_Route(bit_dots.estimate(height, width, k), "dots", flipped))
         if method != "four_russians":
-            fixed = turning + astray * m * n / _TURN_RATE
+            fixed = turning + astray * m * n / TURN_RATE
             sparse.append((fixed + rows.estimate(height, width, k, 0), flipped, fixed, left, height, width))
     for at_best, flipped, fixed, left, height, width in sorted(sparse):
         if not routes or at_best + _SAMPLE_SECONDS < min(routes).seconds:  # only then is the density worth measuring
-            density = _density(left)
-            routes.append(_Route(fixed + rows.estimate(height, width, k, density), "rows", flipped, density))
+            share = density(left)
+            routes.append(_Route(fixed + rows.estimate(height, width, k, share), "rows", flipped, share))
     return min(routes)
 
 
@@ -98,8 +98,8 @@ def add_product(a: Packed, b: Packed, out: Packed) -> None:
     """`out ^= a @ b` over GF(2), for plain matrices with no size of 0."""
     (m, k), n = a.shape, out.bits
     dense = tables.estimate("xor", m, n, k)
-    if dense > 10 * _SAMPLE_SECONDS and rows.estimate(m, n, k, density := _density(a)) < dense:
-        rows.multiply("xor", a, b, out, density, accumulate=True)
+    if dense > 10 * _SAMPLE_SECONDS and rows.estimate(m, n, k, share := density(a)) < dense:
+        rows.multiply("xor", a, b, out, share, accumulate=True)
     else:
         tables.multiply("xor", a, b, out, accumulate=True)
 

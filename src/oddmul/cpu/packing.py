@@ -20,7 +20,6 @@ from oddmul.cpu.staging import (
     ceiling,
     chunks,
     constant,
-    index,
     least,
     loop,
     scratch,
@@ -29,7 +28,7 @@ from oddmul.cpu.staging import (
 from oddmul.cpu.stream import BYTES_A_SECOND
 from oddmul.cpu.vector import any_lane, concatenate, first_lanes, fold_lanes, popcount
 from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, bit_layout, layout
-from oddmul.packed import Compressed, Packed
+from oddmul.packed import Packed
 
 OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _RUN = 1 << 16  # bits of one line that a block takes
@@ -183,26 +182,6 @@ def copy(out: Packed, source: Packed) -> Packed:
 
 
 def by_rows(bits: Packed) -> Packed:
+    if bits.transposed and len(bits.words) == 1:  # a column, whose rows are a byte each
+        return Packed(unpack(bits.T).reshape(-1, 1), 1)
     return copy(Packed.empty(*bits.shape), bits) if bits.transposed else bits
-
-
-def _scatter(pointer_type: np.dtype, index_type: np.dtype) -> None:
-    arguments = Arguments()
-    starts, columns, values = arguments.pointer(pointer_type), arguments.pointer(index_type), arguments.pointer(BYTE)
-    words = arguments.matrix(Layout(BYTE, 2, True, False))
-    for i in loop(*arguments.span(arguments.integer(), words.rows)):
-        for j, count in chunks(0, words.columns, target().vector_bytes):
-            words.store(i, j, constant(0, BYTE, target().vector_bytes), count)
-        for entry in loop(index(starts[i]), index(starts[i + 1])):
-            j = index(columns[entry])
-            at = words.at(i, j >> 3)
-            at.store(at.load() | (least(values[entry], 1) << (j & 7).astype(BYTE)))
-
-
-def pack_sparse(rows: Compressed) -> Packed:
-    words = np.empty((len(rows.starts) - 1, (rows.bits + 7) // 8), np.uint8)
-    seconds = (words.size / 2 + 20 * len(rows.columns)) / BYTES_A_SECOND
-    per_task, tasks = threads.share(len(words), seconds)
-    code = kernel(_scatter, rows.starts.dtype, rows.columns.dtype)
-    threads.run(code, (*rows[:3], words), (per_task,), tasks, seconds)
-    return Packed(words, rows.bits)

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from oddmul.cpu import packing, threads
+from oddmul.cpu import compressed, packing, threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.staging import (
     BOOL,
-    BYTE,
     INDEX,
     WORD,
     Pointer,
@@ -196,26 +195,24 @@ class _InPlace(_Search):
 class _FromLists(_Search):
     """The edges are compressed rows, and the rows of bits start empty."""
 
-    def __init__(self, arguments: Arguments, pointer_type: np.dtype, index_type: np.dtype) -> None:
-        self.starts, self.heads, self.ones = map(arguments.pointer, (pointer_type, index_type, BYTE))
+    def __init__(self, arguments: Arguments, form: compressed.Types) -> None:
+        self.edges = compressed.Lists(arguments, form)
         super().__init__(arguments)
 
     def _is_finished(self, node: Value) -> Value:
         return self.finished[node >> 6] & _bit(node) != 0
 
     def _next_child(self, node: Value) -> Value:
-        start, child = index(self.starts[node]), Variable(-1)
-        for edge in loop(start + self.cursor[node], index(self.starts[node + 1]), until=lambda: child.value >= 0):
-            other, self.cursor[node] = index(self.heads[edge]), edge + 1 - start
-            with when((self.ones[edge] != 0) & ~self._is_finished(other)):
+        (start, stop), child = self.edges.span(node), Variable(-1)
+        for edge in loop(start + self.cursor[node], stop, until=lambda: child.value >= 0):
+            other, self.cursor[node] = self.edges.column(edge), edge + 1 - start
+            with when(~self._is_finished(other)):
                 self._meet(node, other, child)
         return child.value
 
     def _neighbours(self, members: tuple[Value, Value]) -> Iterator[Value]:
         for i in loop(*members):
-            for edge in loop(index(self.starts[self.open[i]]), index(self.starts[self.open[i] + 1])):
-                with when(self.ones[edge] != 0):
-                    yield index(self.heads[edge])
+            yield from self.edges.ones(self.open[i])
 
     def _gather(self, root: Value, members: tuple[Value, Value]) -> None:
         for other in self._neighbours(members):
@@ -231,11 +228,13 @@ def _search(kind: Any, *types: np.dtype) -> Value:
 
 
 def close(graph: Packed | Compressed, reflexive: bool) -> Packed:
+    if isinstance(graph, Compressed) and graph.transposed:
+        return close(graph.T, reflexive).T
     n, words, done = graph.bits, -(-graph.bits // _ALIGN) * _ALIGN // 64, 0
     result = Packed(Packed.zeros(n, 64 * words).words[:, : (n + 7) // 8], n)
     arrays = [result.words, np.zeros((4, words), np.uint64), np.zeros((7, n), np.int64), np.zeros(5, np.int64)]
     if isinstance(graph, Compressed):
-        code, arrays = kernel(_search, _FromLists, graph.starts.dtype, graph.columns.dtype), [*graph[:3], *arrays]
+        code, arrays = kernel(_search, _FromLists, compressed.types(graph)), [*graph[:2], *arrays]
     else:
         code = kernel(_search, _InPlace)
         packing.copy(result, graph)

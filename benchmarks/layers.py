@@ -25,23 +25,26 @@ def in_int8(x, weights):
     return Side(lambda: torch.ops.quantized.conv2d(narrow, packed, 4.0, 128), np.shape)
 
 
-def convolution(batch, channels, side, target=None, peer="float32", frozen=False, groups=1):
+def convolution(batch, channels, side, target=None, peer="float32", frozen=False, groups=1, stride=1):
     x, weights = signs(batch, channels, side, side), signs(channels, channels // groups, 3, 3)
-    layer = BinaryConv2d(channels, channels, 3, padding=1, groups=groups, bias=False)
+    layer = BinaryConv2d(channels, channels, 3, stride, 1, groups=groups, bias=False)
     layer.weight.data, layer.scale.data = weights, torch.ones(channels)
     freeze(layer)
-    ours = Side(lambda: layer(x) if frozen else om.binary.conv2d(x, weights, padding=1, groups=groups))
+    ours = Side(lambda: layer(x) if frozen else om.binary.conv2d(x, weights, stride=stride, padding=1, groups=groups))
     if peer == "float32":
         last = [t.contiguous(memory_format=torch.channels_last) for t in (x, weights)]
         peers = {
-            "torch": Side(lambda: functional.conv2d(x, weights, padding=1, groups=groups)),
-            "torch, channels last": Side(lambda: functional.conv2d(*last, padding=1, groups=groups)),
+            "torch": Side(lambda: functional.conv2d(x, weights, stride=stride, padding=1, groups=groups)),
+            "torch, channels last": Side(lambda: functional.conv2d(*last, stride=stride, padding=1, groups=groups)),
         }
     else:  # these round their results, so only shapes are compared
         halves, ours.read = [t.bfloat16() for t in (x, weights)], np.shape
         side_ = in_int8(x, weights) if peer == "int8" else Side(lambda: functional.conv2d(*halves, padding=1), np.shape)
         peers = {f"torch {peer}": side_}
-    kind = ("Frozen layer" if frozen else "conv2d") + ", depthwise" * (groups > 1)
+    kind = ("Frozen layer" if frozen else "conv2d") + (
+        ", depthwise" if groups == channels else f", {groups} groups" * (groups > 1)
+    )
+    kind += f", stride {stride}" * (stride > 1)
     return Race(f"{kind}, 3×3, {batch} × {channels} × {side} × {side}", ours, peers, target)
 
 
@@ -62,5 +65,8 @@ def races():
     for shape in (8, 64, 56), (8, 512, 7), (3, 50, 31), (1, 16, 16):
         yield convolution(*shape, frozen=True)
     yield convolution(8, 64, 56, frozen=True, groups=64)
+    yield convolution(8, 64, 112, frozen=True, groups=64, stride=2)
+    yield convolution(32, 1024, 7, frozen=True, groups=1024)
+    yield convolution(8, 256, 14, frozen=True, groups=32)
     for shape in (1, 4096), (256, 4096), (32, 256):
         yield linear(*shape)

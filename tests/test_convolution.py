@@ -54,10 +54,18 @@ def test_any_settings(hold, path, rng):
 
 @pytest.mark.parametrize("room", [1, 3000, 30_000])
 def test_images_are_taken_in_pieces(room, path, monkeypatch, rng):
-    monkeypatch.setattr(narrow_convolution, "_BLOCK", room)
-    narrow_convolution._plan.cache_clear()
     monkeypatch.setattr(convolution, "_PATCH_BYTES", room)
     check(rng, (5, 32, 15, 13), (10, 16, 3, 3), padding=1, groups=2)
+
+
+@pytest.mark.parametrize("tiles", [(1, 1), (1, 4), (4, 1), (2, 2), (16, 16)])
+def test_narrow_layers_in_any_tiles(tiles, monkeypatch, rng):
+    monkeypatch.setattr(narrow_convolution, "suits", lambda *_: True)
+    monkeypatch.setattr(narrow_convolution, "_best_cut", lambda *x: (1e6, *map(narrow_convolution._cut, x[3:], tiles)))
+    for hold in np.asarray, channels_last:
+        check(rng, (3, 20, 15, 13), (40, 1, 3, 3), hold, padding=1, groups=20)
+        check(rng, (1, 3, 9, 700), (2, 3, 2, 3), hold, padding=(7, 200), stride=(2, 5), dilation=(1, 9))
+        check(rng, (2, 18, 6, 40), (2, 9, 4, 4), hold, padding=(0, 3), stride=(1, 2), groups=2)
 
 
 @pytest.mark.parametrize("order", ORDERS)

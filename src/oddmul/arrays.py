@@ -12,7 +12,7 @@ from oddmul import spill
 P = ParamSpec("P")
 R = TypeVar("R")
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # NumPy has no such type; this stands in for torch's
-GPU = "cuda"  # torch's name for AMD's too
+ON_GPU = "is_cuda"  # a tensor's flag, for AMD's too. It is far quicker than asking for its device.
 
 
 def is_tensor(x: object) -> bool:
@@ -33,7 +33,11 @@ def wants_gradients(x: Any) -> bool:
 
 
 def on_gpu(x: Any) -> bool:
-    return is_tensor(x) and getattr(x, f"is_{GPU}")  # far quicker than asking for its device
+    return is_tensor(x) and getattr(x, ON_GPU)
+
+
+def is_gpu(device: Any) -> bool:
+    return f"is_{device.type}" == ON_GPU
 
 
 def gpu_of(**operands: Any) -> Any:
@@ -48,7 +52,7 @@ def gpu_of(**operands: Any) -> Any:
 
 
 def require_cpu(device: Any, name: str) -> None:
-    if device.type != "cpu" or device.type == GPU:
+    if device.type != "cpu" or is_gpu(device):
         raise ValueError(f'{name} is on {device}, for which this has no kernel; move it with .to("cpu")')
 
 
@@ -77,7 +81,9 @@ def torch_dtype(dtype: np.dtype) -> Any:
 def to_numpy(x: Any, name: str) -> np.ndarray:
     """`x` as an array of real numbers, sharing its memory where it has some."""
     if type(x) is not np.ndarray:
-        x = _from_tensor(x, name) if is_tensor(x) else _from_other(x, name)
+        if is_tensor(x):
+            return _from_tensor(x, name)
+        x = _from_other(x, name)
     if (x.dtype.kind not in "biuf" or x.itemsize > 8) and x.dtype != BFLOAT16:
         raise TypeError(f"{name} has dtype {x.dtype}; pass booleans, integers or floats of up to 64 bits")
     return x
@@ -85,18 +91,19 @@ def to_numpy(x: Any, name: str) -> np.ndarray:
 
 def to_memory(x: Any, name: str) -> Any:
     """As `to_numpy`, but a tensor on a GPU stays there, as a kernel will find it in memory."""
-    if type(x) is np.ndarray or not on_gpu(x):
+    if type(x) is np.ndarray or not is_tensor(x):
         return to_numpy(x, name)
+    if not getattr(x, ON_GPU):
+        return _from_tensor(x, name)
     dtype_of(x, name)
     return x.detach().resolve_neg()
 
 
 def _from_tensor(x: Any, name: str) -> np.ndarray:
-    torch = sys.modules["torch"]
-    if not x.is_cpu or on_gpu(x):
+    if not x.is_cpu or getattr(x, ON_GPU):
         require_cpu(x.device, name)
     if dtype_of(x, name) is BFLOAT16:
-        return x.detach().resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+        return x.detach().resolve_neg().view(sys.modules["torch"].int16).numpy().view(BFLOAT16)
     return x.numpy(force=True)
 
 

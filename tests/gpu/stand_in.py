@@ -110,7 +110,7 @@ class Device:
     def _pretend(self):
         # Torch lists its own functions the first time that it needs them, and must not remember the patched ones.
         _device._device_constructors(), trace_rules.get_torch_obj_rule_map(), trace_rules.get_tensor_method()
-        self.patch(arrays, "GPU", "cpu")
+        self.patch(arrays, "ON_GPU", "is_cpu")
         for name in FACTORIES:
             fault = f"torch.{name} was not given a device"
             self.patch(torch, name, guarded(getattr(torch, name), lambda *_, **options: "device" in options, fault))

@@ -15,6 +15,8 @@ from oddmul.window import Window
 
 def pair(value: Any, name: str, lowest: int) -> tuple[int, int]:
     """A setting for height and width, given once or for each."""
+    if type(value) is tuple and len(value) == 2 and all(type(x) is int and lowest <= x < 2**31 for x in value):
+        return value  # as a layer holds it
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(values) not in (1, 2):
         raise ValueError(f"{name} is {value!r}; pass one number, or one each for height and width")
@@ -74,7 +76,7 @@ def convolve(x: Any, rule: str, filters: Any, groups: int, moves: list[int], out
     if 0 in out.shape or not channels:
         out[...] = 0
         return
-    if kernels is convolution and narrow_convolution.suits(channels, len(filters) // groups, *both):
+    if kernels is convolution and narrow_convolution.suits(len(x) * groups, channels, len(filters) // groups, *both):
         kernels, images = narrow_convolution, convolution.pack_planes(x, rule)
     else:
         images = kernels.pack_channels(x, groups, rule)

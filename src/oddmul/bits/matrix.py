@@ -119,7 +119,7 @@ class BitMatrix:
             )
         extras.require("torch")
         torch = importlib.import_module("torch")
-        if (device := torch.device(device)).type != arrays.GPU:
+        if not arrays.is_gpu(device := torch.device(device)):
             arrays.require_cpu(device, "device")
             return wrap(self.to("cpu")._packed, self._ndim, True)
         packed = packed if packed.device else _plain_lines(packed)

@@ -2,6 +2,7 @@
 
 import operator
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,9 +36,23 @@ def _pack(x: np.ndarray, lines: int, rule: str) -> np.ndarray | None:
     return None if bits is None else _turned(bits) if bits.transposed else bits.words
 
 
-def pack_planes(x: np.ndarray, rule: str) -> np.ndarray | None:
-    """A row of bytes for each channel of each item, or None if a value breaks the rule."""
-    return _pack(x, x.shape[0] * x.shape[1], rule)
+class Planes(NamedTuple):
+    """A batch of images, with the pixels of each channel as one run of bits."""
+
+    bits: np.ndarray  # contiguous bytes
+    channels: int
+    item_bits: int  # from one image to the next
+    channel_bits: int
+
+
+def pack_planes(x: np.ndarray, rule: str) -> Planes | None:
+    """None if a value breaks the rule."""
+    (items, channels, height, width), last = x.shape, x.transpose(0, 2, 3, 1)
+    turns = channels >= 8 and last.flags.c_contiguous and not x.flags.c_contiguous
+    if (words := _pack(last, items * height * width, rule) if turns else _pack(x, 1, rule)) is None:
+        return None
+    words, area = _turned(Packed(words, channels).T) if turns else words, height * width
+    return Planes(words, channels, *((area, 8 * words.shape[1]) if turns else (channels * area, area)))
 
 
 def pack_channels(x: np.ndarray, groups: int, rule: str) -> np.ndarray | None:
@@ -48,7 +63,7 @@ def pack_channels(x: np.ndarray, groups: int, rule: str) -> np.ndarray | None:
     if last.flags.c_contiguous and each > 1:
         words = _pack(last, members * height * width, rule)
         return None if words is None else words.reshape(items, height, width, groups, size).transpose(0, 3, 1, 2, 4)
-    if (words := pack_planes(x, rule)) is None:
+    if (words := _pack(x, items * channels, rule)) is None:
         return None
     if each % 8:
         padded = spill.empty((members, 8 * size, words.shape[1]), BYTE, words)

@@ -118,10 +118,11 @@ def _in_pieces(instruction: tuple[int, str], first: Value, second: Value, *rest:
 
 
 def lookup(table: Value, nibbles: Value) -> Value:
-    """`table[nibbles]`, for a table of 16 bytes."""
+    """`table[nibbles]`, for a table of 16 bytes. A byte with its highest bit set gives 0."""
     instruction = target().shuffle
     if instruction is None:
-        return reduce(lambda x, i: x.with_lane(i, table[nibbles[i]]), range(len(nibbles)), nibbles)
+        found = reduce(lambda x, i: x.with_lane(i, table[nibbles[i] & 15]), range(len(nibbles)), nibbles)
+        return where(nibbles < 0x80, found, 0)
     return _in_pieces(instruction, table.shuffle([i % SEGMENT for i in range(len(nibbles))]), nibbles)
 
 

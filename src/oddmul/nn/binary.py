@@ -94,14 +94,15 @@ class _BinaryLayer(nn.Module):
 
     def _packed_operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         """The weights, scale and bias for the packed kernels, where those can be used: for inference."""
-        learns = self.weight is not None or self.training
+        weight, scale, bias = self.weight, self.scale, self.bias  # a module is slow to find each
+        learns = weight is not None or self.training
         if not torch.jit.is_tracing():  # which traces again without gradients, and must find the same graph
             learns = torch.is_grad_enabled() and (learns or x.requires_grad)
-        if learns or not (x.is_cpu or arrays.on_gpu(x)) or self.scale.dtype not in operators.PACKED_TYPES:
+        if learns or not (x.is_cpu or arrays.on_gpu(x)) or scale.dtype not in operators.PACKED_TYPES:
             return None
         # Live weights are packed afresh each time, since torch cannot tell of every write to them.
-        packed = self.packed_weight if self.weight is None else operators.pack(self.weight.detach())
-        return packed, self.scale.detach(), torch.zeros_like(self.scale) if self.bias is None else self.bias.detach()
+        packed = self.packed_weight if weight is None else operators.pack(weight.detach())
+        return packed, scale.detach(), torch.zeros_like(scale) if bias is None else bias.detach()
 
     def _in_floats(self, product: Any, x: Tensor, spatial: int) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):  # narrow floats would round the counts

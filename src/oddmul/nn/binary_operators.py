@@ -45,7 +45,7 @@ def _require_fit(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, channel
 
 
 def _linear_result(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return scale.new_empty((x.shape[0], len(packed)))
+    return scale.new_empty((x.shape[0], packed.shape[0]))
 
 
 @operator("binary_linear", _linear_result)
@@ -66,12 +66,12 @@ def linear(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 def _conv2d_result(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, moves: list[int], groups: int) -> Tensor:
     steps = (window.steps for window in checks.windows(x.shape[2:], packed.shape[1:3], moves))
-    return scale.new_empty((x.shape[0], len(packed), *steps))
+    return scale.new_empty((x.shape[0], packed.shape[0], *steps))
 
 
 @operator("binary_conv2d", _conv2d_result)
 def conv2d(x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor, moves: list[int], groups: int) -> Tensor:
-    if x.ndim != 4 or groups < 1 or x.shape[1] % groups or len(packed) % groups or len(moves) != 8:
+    if x.ndim != 4 or groups < 1 or x.shape[1] % groups or packed.shape[0] % groups or len(moves) != 8:
         raise ValueError(f"x has shape {tuple(x.shape)}, which does not fit {groups} groups and the moves {moves}")
     _require_fit(x, packed, scale, bias, x.shape[1] // groups)
     if min(*moves[:4], *packed.shape[1:], *x.shape[2:]) < 1 or min(moves) < 0:

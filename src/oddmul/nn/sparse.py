@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddmul.arrays import to_integer, untraced
+from oddmul.arrays import to_integer, untraced, wants_gradients
 from oddmul.nn.operators import is_traced
 from oddmul.sparse import Rulebook, convolution, pooling
 from oddmul.sparse.checks import floats, kernels, require_rows, result, running
@@ -127,7 +127,11 @@ def _operator(
     )
     registered.register_fake(lambda *arguments: empty(put_together(*arguments[:6]), *arguments[6:]))
     registered.register_autograd(backward_traced, setup_context=save_traced)
-    eagerly = untraced(Sparse.apply)
+
+    @untraced
+    def eagerly(rulebook: Rulebook, *operands: Any) -> Tensor:
+        recorded = is_traced() or any(map(wants_gradients, operands))
+        return (Sparse.apply if recorded else run)(rulebook, *operands)
 
     def call(rulebook: Rulebook, *operands: Any) -> Tensor:
         if rulebook.device is None and (is_traced() or isinstance(rulebook.forward.rows, Tensor)):

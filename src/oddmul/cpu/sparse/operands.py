@@ -45,7 +45,8 @@ class Groups:
     """Takes a `Pairs` from the arguments."""
 
     def __init__(self, arguments: Arguments, dtype: np.dtype) -> None:
-        self._rows, table = arguments.pointer(dtype), arguments.matrix(Layout(INDEX, 3, True, False))
+        rows, table = (arguments.matrix(Layout(*x, True, False)) for x in [(dtype, 2), (INDEX, 3)])
+        self._rows, self.count = rows.data.view(dtype), rows.rows
         self._table, (self.offsets, self.blocks, _) = table.data.view(INDEX), table.shape
 
     def bounds(self, offset: Value, block: Value) -> Pointer:

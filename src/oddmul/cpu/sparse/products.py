@@ -19,7 +19,6 @@ from oddmul.cpu.fetch import fetch_numbers, prefetch
 from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
 from oddmul.cpu.sparse.pairs import BLOCK, Identity, Pairs
 from oddmul.cpu.staging import (
-    INDEX,
     Index,
     Pointer,
     Value,
@@ -27,6 +26,7 @@ from oddmul.cpu.staging import (
     blocks,
     branches,
     ceiling,
+    chunks,
     constant,
     index,
     least,
@@ -44,6 +44,7 @@ _RATE = 30e9  # terms a second on one thread, roughly
 _PACKING_RATE = 4e9  # weights, likewise
 _SLAB = 128  # the most output channels in a task
 _SOURCE_BYTES = 16 << 10  # of source rows, which stay in the nearest cache while the panels of weights pass by
+_AHEAD = 18  # pairs
 _CHUNK = 128  # pairs that a gradient tile sums at a time
 
 
@@ -119,9 +120,9 @@ def _sums(
     layer: Layer, steps: Index, left: Callable[[Value], list[Pointer]], right: Pointer, height: int
 ) -> list[list[Value]]:
     """Row i is the sum over k of the number at `left(k)[i]` times row k of the panel `right`."""
-    lanes, vectors = layer.lanes, range(layer.vectors)
+    lanes, vectors, times = layer.lanes, range(layer.vectors), target().unroll
     sums = Variable([[constant(0, right.dtype, lanes) for _ in vectors] for _ in range(height)])
-    for k in unrolled(0, steps, target().unroll):
+    for k in unrolled(0, steps, steps if isinstance(steps, int) and steps <= 8 * times else times):
         row = [(right + (k * layer.width + v * lanes)).load(lanes) for v in vectors]
         numbers = (at.load() for at in left(k))
         sums.value = [[multiply_add(x, y, z) for y, z in zip(row, old)] for x, old in zip(numbers, sums.value)]
@@ -129,9 +130,8 @@ def _sums(
 
 
 def _add(sums: list[list[Value]], totals: Callable[[int], Pointer]) -> None:
-    """Rows are added one after another, so two of them may go to the same place."""
-    for i, row in enumerate(sums):
-        start = totals(i)
+    """Rows are added one after another, so two of them may go to the same place. No store delays an address."""
+    for row, start in zip(sums, [totals(i) for i in range(len(sums))]):
         for v, vector in enumerate(row):
             at = start + v * len(vector)
             at.store(at.load(len(vector)) + vector)
@@ -185,39 +185,37 @@ def _forward(layer: Layer) -> None:
     chunk = max(1, _SOURCE_BYTES // (layer.window * dtype.itemsize * height)) * height
     window = layer.window_start(first)
     widened = None if layer.dtype == dtype else scratch(dtype, chunk * layer.window_pitch)
-    sources, owners = (scratch(INDEX, chunk + height) for _ in range(2))  # addresses
 
-    def locate(start: Value, size: Value) -> None:
-        """Work out a chunk's addresses once for all panels, and fill them up to whole tiles."""
-        for i in loop(0, size):
-            source = pairs.source(start + i)
-            row = widened + i * layer.window_pitch if widened else features.at(source, window)
-            if widened:
-                _copy_window(layer, features, source, window, row)
-            else:
-                row.prefetch()
-            sources[i] = row.address
-            owners[i] = (totals + (pairs.target(start + i) & (BLOCK - 1)) * pitch).address
-        for r in range(height - 1):
-            sources[size + r], owners[size + r] = sources[0], (totals + count * pitch).address
+    def multiply(start: Value, i: Value, rest: Value | None, panel: Value, weights: Pointer) -> None:
+        """One tile of a chunk. Addresses are worked out for each panel, which the integer pipes have time for."""
+        places = [i + (r if rest is None else least(r, rest - 1)) for r in range(height)]
+        rows = [
+            widened + j * layer.window_pitch if widened else features.at(pairs.source(start + j), window)
+            for j in places
+        ]
+        rows = [row + (layer.first_input(first + panel) - window) for row in rows]
 
-    def multiply(i: Value, panel: Value, weights: Pointer) -> None:
         def total(r: int) -> Pointer:
-            return Pointer.at(owners[i + r], dtype) + panel * layer.width
+            owner = pairs.target(start + places[r]) & (BLOCK - 1)
+            return totals + ((owner if rest is None else where(rest > r, owner, count)) * pitch + panel * layer.width)
 
-        rows = [Pointer.at(sources[i + r], dtype) + (layer.first_input(first + panel) - window) for r in range(height)]
+        for r in range(height) if rest is None and not widened else ():
+            features.at(pairs.source(least(start + i + _AHEAD, pairs.count - height) + r), window).prefetch()
         if layer.inputs >= 64:  # a long tile hides the wait, and a short one has no time to spare
             for r in range(height):
                 prefetch(total(r), layer.width)
-        _add(_sums(layer, layer.inputs, lambda k: [row + k for row in rows], weights, height), total)
+        steps = layer.inputs if rest is None else index(layer.inputs)  # only a whole tile is worth unrolling
+        _add(_sums(layer, steps, lambda k: [row + k for row in rows], weights, height), total)
 
     for offset in loop(0, pairs.offsets):
         for start, size in blocks(*pairs.span(offset, block), chunk):
-            locate(start, size)
+            if widened:
+                for i in loop(0, size):
+                    _copy_window(layer, features, pairs.source(start + i), window, widened + i * layer.window_pitch)
             for panel in loop(0, panels):
                 weights = packed + (offset * layer.panels + first + panel) * (layer.inputs * layer.width)
-                for i in loop(0, size, height):
-                    multiply(i, panel, weights)
+                for i, rest in chunks(0, size, height):
+                    multiply(start, i, rest, panel, weights)
 
     for i in loop(0, count):
         for panel in loop(0, panels):
@@ -292,7 +290,7 @@ def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs:
     return out
 
 
-def _chunks(
+def _filled(
     pairs: Groups, offset: Value, first: Value, last: Value, take: Callable[[Value, Value], None]
 ) -> Iterator[Value]:
     """Call `take(pair, slot)` for an offset's pairs in these blocks, and yield the slots filled after each chunk."""
@@ -349,7 +347,7 @@ def _weight_gradient(layer: Layer) -> None:
     # Input channels are cut into strips whose heights differ by one at most, so that none is short of work.
     short, taller = divmod(layer.inputs, ceiling(layer.inputs, layer.height))
     strips = (0, taller * (short + 1), short + 1), (taller * (short + 1), layer.inputs, short)
-    for steps in _chunks(pairs, offset, block, least(block + run, pairs.blocks), take):
+    for steps in _filled(pairs, offset, block, least(block + run, pairs.blocks), take):
         for start, stop, height in strips:
             for i in loop(start, stop, height) if start < stop else ():
                 for panel in loop(0, panels):

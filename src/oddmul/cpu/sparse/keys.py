@@ -36,6 +36,7 @@ Key = list[Value]
 CLASS = np.dtype("int32")
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_AHEAD = 16  # keys
 _NARROW = 2**31 - 2  # the most rows that are numbered in 32 bits
 
 
@@ -187,17 +188,23 @@ class Table(NamedTuple):
         return len(self.slots).bit_length() - 1
 
 
+def first_slot(bits: Value, key: Key) -> Value:
+    return index(scatter([*key, key[0].filled(0)]) >> (64 - bits).view(WORD))
+
+
+def clashes(keys: Pointer, row: Value, key: Key) -> Value:
+    """Whether a slot that holds `row` is taken by another key.
+
+    It is one test, since whether a slot is empty is unpredictable, but a clash is rare.
+    """
+    differ = reduce(operator.or_, [x ^ y for x, y in zip(load_key(keys, row, len(key)), key)])
+    return (differ & ((0 - row) >> 63).view(WORD)) != 0
+
+
 def probe(slots: Pointer, keys: Pointer, bits: Value, key: Key) -> Pointer:
     """The slot that holds `key`, or the empty one where it belongs."""
-    slot = Variable(index(scatter([*key, key[0].filled(0)]) >> (64 - bits).view(WORD)))
-
-    def taken() -> Value:
-        # A mask, so that there is one branch: whether the key is new is unpredictable, but a clash is rare.
-        row = index(slots[slot.value])
-        differ = reduce(operator.or_, [x ^ y for x, y in zip(load_key(keys, row, len(key)), key)])
-        return (differ & ((0 - row) >> 63).view(WORD)) != 0
-
-    with repeat(taken):
+    slot = Variable(first_slot(bits, key))
+    with repeat(lambda: clashes(keys, index(slots[slot.value]), key)):
         slot.value = (slot.value + 1) & ((index(1) << bits) - 1)
     return slots + slot.value
 
@@ -208,6 +215,7 @@ def _number(dtype: np.dtype, words: int) -> Value:
     bits, count, stride = arguments.integers(3)
     found = Variable(0)
     for i in loop(0, count, until=cancelled):
+        (slots + first_slot(bits, load_key(keys, least(i + _AHEAD, count - 1), words))).prefetch()
         key = load_key(keys, i, words)
         slot = probe(slots, distinct, bits, key)
         row = index(slot[0])

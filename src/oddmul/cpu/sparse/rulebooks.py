@@ -139,7 +139,7 @@ def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
     if repeats:  # the rows at site i are members[starts[i]:starts[i + 1]]
         starts, members = arguments.pointer(INDEX), arguments.pointer(dtype)
     filling, (count, centre, table_bits, filter_bits) = arguments.integer() != 0, arguments.integers(4)
-    block = arguments.task
+    block, put_off = arguments.task, scratch(INDEX, BLOCK)
     rows = block * BLOCK, least((block + 1) * BLOCK, count)
 
     def emit(stop: Variable, source: Value, target: Value) -> None:
@@ -164,8 +164,18 @@ def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
             pairs.put(stop.value, site & ~(site >> 63), row)
             stop.value += 1 + (site >> 63)
 
+    def glance(stop: Variable, row: Value, step: Key, later: Variable) -> None:
+        """As `look_up`, with no branch to mispredict: a row whose first slot is another's is put off."""
+        key = moved(load_key(keys, row, words), step)
+        site = index(slots[hashing.first_slot(table_bits, key)]) - 1
+        clash = index(hashing.clashes(distinct, site + 1, key))
+        pairs.put(stop.value, site & ~(site >> 63), row)
+        put_off[later.value] = row
+        stop.value += 1 + (site >> 63) - clash
+        later.value += clash
+
     def search(stop: Variable, offset: Value) -> None:
-        step = load_key(steps, offset, words)
+        step, later = load_key(steps, offset, words), Variable(0)
         for first, size in blocks(*rows, 64):
             hope = hopes + ((block * pairs.offsets + offset) * (BLOCK // 64) + (first - rows[0]) // 64)
             with when(~filling):
@@ -173,9 +183,14 @@ def _neighbours(dtype: np.dtype, words: int, repeats: bool) -> None:
             for exactly in [True] if repeats else branches(filling):
                 if exactly:
                     for i in set_bits(hope[0]):
-                        look_up(stop, first + i, step)
+                        if repeats:
+                            look_up(stop, first + i, step)
+                        else:
+                            glance(stop, first + i, step, later)
                 else:
                     stop.value += index(popcount(hope[0]))
+        for i in () if repeats else loop(0, later.value):
+            look_up(stop, put_off[i], step)
 
     for offset in loop(0, pairs.offsets):
         with _appending(pairs, offset, block) as stop:

@@ -46,4 +46,5 @@ def races():
     yield nearest(200, 50_000, 64, 1000)
     yield nearest(1, 1000, 256, 10)
     yield within(10_000, 256, 105)
+    yield within(5000, 256, 120)
     yield molecules(20, 50_000)

@@ -73,11 +73,21 @@ def test_within(family, rng):
 
 
 def test_within_in_slabs_with_too_little_room(monkeypatch, rng):
-    monkeypatch.setattr(search, "_FIRST_ROOM", 10)
+    monkeypatch.setattr(search, "_ROOM", 70)
     monkeypatch.setattr(search, "_SLAB", 64)
     x, y = draw(rng, 200, 90, 40)
     for database in y, None:
         check_within(x, database, "big words, transposed")
+
+
+@pytest.mark.parametrize(("m", "n", "room"), [(3, 9000, 500), (3, 90_000, 1 << 20), (700, 5000, 1 << 20)])
+def test_within_keeps_many_pairs_in_order(m, n, room, monkeypatch, rng):
+    monkeypatch.setattr(search, "_ROOM", room)
+    x, y = rng.random((m, 24)) < 0.5, rng.random((n, 24)) < np.linspace(0, 1, n)[:, None]
+    scores = distances(x, y)
+    *places, found = within(x, y, max_distance=11)
+    same(places, np.nonzero(scores <= 11))
+    same(found, scores[scores <= 11])
 
 
 def test_seven_bits_of_ten_are_at_least_0_7():

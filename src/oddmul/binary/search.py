@@ -13,19 +13,14 @@ from oddmul.packed import Packed
 
 
 def _run(name: str, progress: bool, work: int, tensor: bool, tanimoto: bool, queries: Packed, *rest: Any) -> list:
-    """Call a back end's search, whose first result is its keys, and give what the user is to get."""
+    """Call a back end's search, and give what the user is to get."""
     if queries.device:
         from oddmul.gpu import search as on_gpu
 
         keys, *places = getattr(on_gpu, name)(tanimoto, queries, *rest)
         return [keys.abs() if tanimoto else keys.int(), *places]
     with cpu.running(progress, work, tensor):
-        keys, *places = getattr(search, name)(tanimoto, queries, *rest)
-    return [arrays.outward(x, tensor) for x in (_scores(keys, tanimoto, queries.shape[1]), *places)]
-
-
-def _scores(keys: np.ndarray, tanimoto: bool, bits: int) -> np.ndarray:
-    return np.abs(keys, out=keys) if tanimoto else keys.astype(np.int32 if bits < 2**31 else np.int64)
+        return [arrays.outward(x, tensor) for x in getattr(search, name)(tanimoto, queries, *rest)]
 
 
 @arrays.untraced

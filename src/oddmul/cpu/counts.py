@@ -79,6 +79,9 @@ class _Operands:
         self.y = Bits(self.recipe.y, self.batches[1].member(member), self.columns, self.depth)
         self.sink.choose(member)
 
+    def close(self) -> None:
+        self.sink.close()
+
 
 def _cuts(recipe: Recipe) -> dict[str, Any]:
     """A block that cuts an operand's lines must cut them between words. `Best` keeps a list for each row."""

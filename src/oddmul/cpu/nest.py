@@ -94,6 +94,9 @@ class Scheme(ABC):
     def choose(self, member: Value) -> None:  # noqa: B027
         """Turn to one product of the batch."""
 
+    def close(self) -> None:  # noqa: B027
+        """The task has no more blocks."""
+
     def resume(self, k: Value, rows: Span, columns: Span) -> Value:
         """Where in K to go on: at `k`, or at the end if no more terms can change the block's totals."""
         return k
@@ -140,6 +143,7 @@ def _nest(kind: type[Scheme], recipe: Any) -> None:
                         scheme.multiply(row, column, k, slot)
                 with when(done.value == scheme.depth):
                     scheme.finish(strip, columns, slot)
+    scheme.close()
 
 
 class _Plan(NamedTuple):

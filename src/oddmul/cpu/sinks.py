@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oddmul.cpu.elementary import magnitude
 from oddmul.cpu.fetch import prefetch
 from oddmul.cpu.staging import (
     INDEX,
@@ -30,7 +31,9 @@ from oddmul.cpu.staging import (
 from oddmul.cpu.vector import any_lane, first_lanes, fold_lanes, set_bits
 from oddmul.cpu.views import Arguments, Layout
 
-FLOAT = np.dtype("float64")
+FLOAT, COLUMN = np.dtype("float64"), np.dtype("int32")
+COLUMN_BITS, RUN_BITS = 31, 20  # of the code of a run of close pairs, below its row
+_BATCH = 256  # close pairs
 
 
 class Counted(NamedTuple):
@@ -64,6 +67,9 @@ class Sink(ABC):
 
     def prefetch(self, row: Value, column: Value, count: int) -> None:  # noqa: B027
         """These results will be put soon."""
+
+    def close(self) -> None:  # noqa: B027
+        """The task has no more results."""
 
 
 class Scores(Sink):
@@ -246,18 +252,43 @@ class Best(_Filter):
 
 
 class Close(_Filter):
-    """Pairs within a limit, in any order. They are counted even when there is no more room for them."""
+    """Pairs within a limit, as runs in any order. A run is neighbours among the pairs of one row, since a task takes
+    each of its rows from left to right. Its code holds its row, its first column and its number, so sorting
+    the codes sorts all. Its span holds where it starts among the pairs, and in the low half its length.
 
-    def __init__(self, arguments: Arguments, form: bool) -> None:
-        self.above_diagonal, self.bound, self.found = form, arguments.pointer(FLOAT)[0], arguments.pointer(INDEX)
-        self.pairs = arguments.matrix(Layout(INDEX, 2, True, False))  # rows, columns and keys
+    Pairs gather in a batch, so that threads seldom meet at the counts. Past the room, the search gives up.
+    """
+
+    def __init__(self, arguments: Arguments, form: np.dtype) -> None:
+        self.wanted, self.counts, self.codes, self.spans = map(arguments.pointer, (FLOAT, INDEX, INDEX, INDEX))
+        self.columns, self.scores = map(arguments.pointer, (COLUMN, form))
+        self.room, self.diagonal = self.counts[2], self.counts[3]  # a column must exceed its row plus this
+        self.cells, self.keys, self.length = scratch(INDEX, _BATCH + 1), scratch(FLOAT, _BATCH), Variable(0)
+
+    def choose(self, member: Value) -> None:
+        self.bound = where(self.counts.load_shared() > self.room, -np.inf, self.wanted[0])
 
     def limit(self, row: Value) -> Value:
         return self.bound
 
     def offer(self, row: Value, column: Value, key: Value) -> None:
-        with when((key <= self.bound) & (column > (row if self.above_diagonal else -1))):
-            place = self.found.fetch_add(1)
-            with when(place < self.pairs.rows):
-                for field, value in enumerate((row, column, key.view(INDEX))):
-                    self.pairs.at(place, field).store(value)
+        self.cells[self.length.value], self.keys[self.length.value] = row << COLUMN_BITS | column, key
+        self.length.value += index((key <= self.bound) & (column > row + self.diagonal))
+        with when(self.length.value == _BATCH, likely=False):
+            self.close()
+
+    def close(self) -> None:
+        length, self.length.value = self.length.value, 0
+        start, count, first = self.counts.fetch_add(length), Variable(0), Variable(0)
+        with when(start + length <= self.room):
+            self.cells[length], runs = -1, scratch(INDEX, 2 * _BATCH)
+            for i in loop(0, length):
+                self.columns[start + i] = (self.cells[i] & (1 << COLUMN_BITS) - 1).astype(COLUMN)
+                self.scores[start + i] = magnitude(self.keys[i]).astype(self.scores.dtype)
+                with when((self.cells[i] ^ self.cells[i + 1]) >> COLUMN_BITS != 0):
+                    run = runs + 2 * count.value
+                    run[0], run[1] = self.cells[first.value], (start + first.value) << 32 | i + 1 - first.value
+                    count.value, first.value = count.value + 1, i + 1
+            before = (self.counts + 1).fetch_add(count.value)
+            for i in loop(0, count.value):
+                self.codes[before + i], self.spans[before + i] = runs[2 * i] << RUN_BITS | before + i, runs[2 * i + 1]

@@ -36,6 +36,9 @@ class Dots(ABC):
     def choose(self, member: Value) -> None:  # noqa: B027
         """Turn to one product of the batch."""
 
+    def close(self) -> None:  # noqa: B027
+        """The task has no more columns."""
+
     def steps(self) -> Iterable[tuple[Value, Value | None]]:
         return chunks(0, self.depth, self.step)
 
@@ -74,6 +77,7 @@ def _stream(kind: type[Dots], recipe: Any, long: bool) -> None:
                     state.value = dots.advance(state.value, row, columns, k, count)
                 with when(~cancelled()) if long else nullcontext():
                     dots.finish(fold_runs(dots.merge, state.value, dots.group), row, column, present)
+    dots.close()
 
 
 def multiply(

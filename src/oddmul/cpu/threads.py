@@ -154,21 +154,22 @@ def run(
             _here.report(work)
         return total
     job, threads = Job(code, (*map(id, arrays), *integers), arrays, tasks), min(tasks, threads_for(seconds))
-    quota = max(1, int(tasks * _ROUND_SECONDS / max(seconds, SHARE_FROM)))
     # Torch's workers spin between its operations, so threads of our own would fight them for cores.
     team = _torch_team() if _here.on_torch and threads > 1 and not _forked else None
-    reported = 0
+    # The estimate may be far too low, as for data on disk. So the first round is short, unless it ends in a barrier.
+    quota, reported = max(1, int(tasks * _ROUND_SECONDS / (1 if team else 8) / max(seconds, SHARE_FROM))), 0
     try:
         if not team:
             _call_helpers(job, threads - 1)
         while reported < tasks:
+            start = time.perf_counter()
             if team:
                 job.on_team(team, threads, 2 * quota * threads, _here.scratch(code, threads))
             elif not job.lead(quota, _here.scratch(code)) and not job.settle():
                 time.sleep(1e-5)
-            done = job.done
+            done, took = job.done, (time.perf_counter() - start) / (2 if team else 1)
             report(work * (done - reported) / tasks)
-            reported = done
+            quota, reported = max(1, min(tasks, int(quota * _ROUND_SECONDS / max(took, _ROUND_SECONDS / 8)))), done
     finally:  # after Ctrl-C too, nothing may still be writing when the caller goes on
         while not team and not job.settle():
             time.sleep(1e-4)

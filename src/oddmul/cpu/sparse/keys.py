@@ -120,7 +120,8 @@ class Fields:
         numbers = [
             n for low, bits, shift in zip(self.low, self.bits, self.shifts) for n in (low, (1 << bits) - 1, shift)
         ]
-        threads.run(kernel(_decode, dtype, self.homes), [keys, sites], [len(keys), *numbers])
+        size, tasks = threads.share(len(keys), seconds := len(keys) * 2e-9)
+        threads.run(kernel(_decode, dtype, self.homes), [keys, sites], [size, len(keys), *numbers], tasks, seconds)
         return sites
 
 
@@ -169,9 +170,9 @@ def _encode(dtype: np.dtype, homes: tuple[int, ...], divisions: tuple[tuple[int,
 
 def _decode(dtype: np.dtype, homes: tuple[int, ...]) -> None:
     arguments = Arguments()
-    keys, sites, count = arguments.pointer(INDEX), arguments.pointer(dtype), arguments.integer()
-    axes = [arguments.integers(3) for _ in homes]
-    for i in loop(0, count):
+    keys, sites = arguments.pointer(INDEX), arguments.pointer(dtype)
+    span, axes = arguments.span(*arguments.integers(2)), [arguments.integers(3) for _ in homes]
+    for i in loop(*span):
         key = load_key(keys, i, max(homes) + 1)
         for axis, (home, (low, mask, shift)) in enumerate(zip(homes, axes)):
             sites[i * len(homes) + axis] = (((key[home] >> shift) & mask) + low).astype(dtype)
@@ -239,7 +240,7 @@ def number(keys: np.ndarray, numbers: np.ndarray, room: float) -> Table:
 def _rank(dtype: np.dtype) -> None:
     arguments = Arguments()
     numbers, ranks, counts = (arguments.pointer(dtype) for _ in range(3))
-    for i in loop(0, arguments.integer()):
+    for i in loop(0, arguments.integer(), until=cancelled):
         count = counts + numbers[i]
         ranks[i] = count[0]
         count[0] += 1
@@ -248,7 +249,7 @@ def _rank(dtype: np.dtype) -> None:
 def rank(numbers: np.ndarray, distinct: int) -> tuple[np.ndarray, np.ndarray]:
     """How many equal numbers come before each one, and how often each number occurs."""
     ranks, counts = np.empty_like(numbers), np.zeros(distinct, numbers.dtype)
-    threads.run(kernel(_rank, numbers.dtype), [numbers, ranks, counts], [len(numbers)])
+    threads.run(kernel(_rank, numbers.dtype), [numbers, ranks, counts], [len(numbers)], seconds=len(numbers) * 1e-8)
     return ranks, counts
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
+from oddmul.cpu.sparse.keys import rank
 from oddmul.cpu.sparse.operands import converted
 from oddmul.cpu.sparse.pairs import Pairs
 from oddmul.cpu.sparse.rulebooks import reverse
-from oddmul.cpu.staging import INDEX, Value, Variable, index, lanewise, loop, when
+from oddmul.cpu.staging import INDEX, Value, Variable, cancelled, index, lanewise, loop, when
 from oddmul.cpu.vector import any_lane
 from oddmul.cpu.views import Arguments, Layout, layout
 
@@ -21,7 +22,7 @@ def _cells(form: Layout, dtype: np.dtype, axes: int) -> Value:
     lanes = [min(lane, axes - 1) for lane in range(4)]  # a point fills a vector, by repeating its last coordinate
     origin, size, low, high, first, last = ((frame + row * axes).load(axes).shuffle(lanes) for row in range(6))
     kept = Variable(0)
-    for i in loop(0, points.rows):
+    for i in loop(0, points.rows, until=cancelled):
         x = reduce(lambda x, axis: x.with_lane(axis, points.at(i, axis).load()), range(axes), origin).shuffle(lanes)
         position = (x - origin) / size
         with when(~any_lane(~((x >= low) & (x < high) & (position >= first) & (position <= last)))):
@@ -42,7 +43,7 @@ def cells(points: np.ndarray, batch: np.ndarray | None, frame: np.ndarray) -> tu
     count, axes = points.shape
     sites, chosen = np.empty((count, 1 + axes), INDEX), np.empty(count, INDEX)
     arrays = [points, frame, np.zeros(count, INDEX) if batch is None else converted(batch, INDEX), sites, chosen]
-    kept = threads.run(kernel(_cells, layout(points), frame.dtype, axes), arrays, [])
+    kept = threads.run(kernel(_cells, layout(points), frame.dtype, axes), arrays, [], seconds=count * 1e-8)
     return sites[:kept], chosen[:kept]
 
 
@@ -51,7 +52,7 @@ def gather(chosen: np.ndarray, numbers: np.ndarray, points: int, voxels: int) ->
     backward = Pairs(np.stack([numbers, chosen], axis=1), np.array([[[0, len(chosen)]]], INDEX))
     rows = np.full(points, -1, INDEX)
     rows[chosen] = numbers
-    return reverse(backward, voxels, points), rows, np.bincount(numbers, minlength=voxels)
+    return reverse(backward, voxels, points), rows, rank(numbers, voxels)[1].astype(INDEX)
 
 
 def _deal(dtype: np.dtype, row_dtype: np.dtype, channels: int) -> None:
@@ -59,7 +60,7 @@ def _deal(dtype: np.dtype, row_dtype: np.dtype, channels: int) -> None:
     points, packed, counts = (arguments.pointer(kind) for kind in (dtype, dtype, np.dtype("int32")))
     chosen, rows, numbers = (arguments.pointer(kind) for kind in (INDEX, INDEX, row_dtype))
     count, voxels, most = arguments.integers(3)
-    for i in loop(0, count):
+    for i in loop(0, count, until=cancelled):
         point, voxel = chosen[i], index(numbers[i])
         with when(voxel < voxels):
             rows[point], place = voxel, index(counts[voxel])
@@ -78,7 +79,9 @@ def deal(
     """
     packed, counts = np.zeros((voxels, most, points.shape[1]), points.dtype), np.zeros(voxels, np.int32)
     rows, code = np.full(len(points), -1, INDEX), kernel(_deal, points.dtype, numbers.dtype, points.shape[1])
-    threads.run(code, [points, packed, counts, chosen, rows, numbers], [len(chosen), voxels, most])
+    threads.run(
+        code, [points, packed, counts, chosen, rows, numbers], [len(chosen), voxels, most], seconds=len(chosen) * 3e-8
+    )
     if fill:
         means = packed.sum(1, keepdims=True) / counts.astype(points.dtype)[:, None, None]
         np.copyto(packed, means, where=(np.arange(most) >= counts[:, None])[..., None])

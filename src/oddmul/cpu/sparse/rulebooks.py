@@ -24,6 +24,7 @@ from oddmul.cpu.staging import (
     Variable,
     blocks,
     branches,
+    cancelled,
     ceiling,
     constant,
     index,
@@ -84,7 +85,7 @@ def _reverse(old: np.dtype, new: np.dtype) -> None:
     pairs, given, filling = Groups(arguments, new), Groups(arguments, old), arguments.integer() != 0
     for offset in loop(*arguments.span(arguments.integer(), pairs.offsets)):
         for block in loop(0, given.blocks):
-            for pair in loop(*given.span(offset, block)):
+            for pair in loop(*given.span(offset, block), until=cancelled):
                 target = given.source(pair)
                 with _appending(pairs, offset, index(target.view(WORD) // BLOCK)) as stop:
                     with when(filling):
@@ -94,7 +95,7 @@ def _reverse(old: np.dtype, new: np.dtype) -> None:
 
 def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
     """The same pairs from target to source. They may come in blocks of any size."""
-    offsets, dtype, seconds = len(pairs.groups), row_dtype(sources, targets), len(pairs.rows) * 2e-9
+    offsets, dtype, seconds = len(pairs.groups), row_dtype(sources, targets), len(pairs.rows) * 6e-9
     size, tasks = threads.share(offsets, seconds)
     return _Passes(kernel(_reverse, pairs.rows.dtype, dtype), dtype, offsets, sources, tasks, seconds).both(
         pairs, [size]
@@ -122,7 +123,7 @@ def _filter_word(words: Pointer, bits: Value, key: Key) -> Pointer:
 def _mark(words: int) -> None:
     arguments = Arguments()
     keys, marks, (count, bits) = arguments.pointer(WORD), arguments.pointer(WORD), arguments.integers(2)
-    for i in loop(0, count):
+    for i in loop(0, count, until=cancelled):
         key = load_key(keys, i, words)
         _filter_word(marks, bits, key)[0] |= key[0].filled(1) << (key[0] & 63)
 
@@ -220,7 +221,7 @@ def submanifold(sites: np.ndarray, extent: Sequence[Sequence[int]], taps: Sequen
     table = hashing.number(keys, numbers, 3)
     filter_bits = (count * _FILTER_BITS // 64 + 1).bit_length()
     marks = np.zeros(1 << filter_bits, WORD)
-    threads.run(kernel(_mark, fields.words), [keys, marks], [count, filter_bits])
+    threads.run(kernel(_mark, fields.words), [keys, marks], [count, filter_bits], seconds=count * 1e-8)
     hopes = np.empty((ceiling(count, BLOCK), len(steps), BLOCK // 64), WORD)
     arrays, repeats = [*table, keys, fields.pack(steps), marks, hopes], len(table.keys) <= count
     if repeats:

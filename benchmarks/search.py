@@ -16,6 +16,8 @@ def nearest(m, n, bits, k, target=None, hold=np.asarray, note=""):
     index, p, q = faiss.IndexBinaryFlat(bits), hold(x), hold(y)
     index.add(y)
     peers = {"FAISS": Side(lambda: faiss.knn_hamming(x, y, k)[0]), "FAISS index": Side(lambda: index.search(x, k)[0])}
+    if m * k * bits < 1 << 28:  # it reserves room for k indices at every distance
+        peers["FAISS counting"] = Side(lambda: faiss.knn_hamming(x, y, k, "mc")[0])
     ours = Side(lambda: om.binary.nearest(borrow(p), borrow(q), k)[0])
     return Race(f"Top {k} of {n}, {bits} bits, {m} quer{'y' if m == 1 else 'ies'}{note}", ours, peers, target)
 
@@ -44,6 +46,8 @@ def races():
     yield nearest(8, 500_000, 768, 10, hold=torch.from_numpy, note=", tensors")
     yield nearest(100_000, 40, 256, 1)
     yield nearest(200, 50_000, 64, 1000)
+    yield nearest(1, 1_000_000, 256, 1000)
+    yield nearest(1, 1_000_000, 256, 100_000)
     yield nearest(1, 1000, 256, 10)
     yield within(10_000, 256, 105)
     yield within(5000, 256, 120)

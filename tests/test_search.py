@@ -51,6 +51,18 @@ def test_threads_contend_for_a_heap_when_each_row_beats_the_last():
         same(nearest(np.ones(200), database, 600)[1], [*range(99_500, 100_000), *range(99_000, 99_100)])
 
 
+@pytest.mark.parametrize("convention", ["plain", "transposed"])
+@pytest.mark.parametrize("m", [2, 40])
+def test_long_lists_when_a_sample_misleads(m, convention, rng):
+    x, y = rng.random((m, 40)) < 0.5, rng.random((30_000, 40)) < 0.5
+    y[::64] = x[1]  # which is all that the sample holds
+    for metric, scores in ("hamming", distances(x, y)), ("tanimoto", similarities(x, y)):
+        best = np.argsort(scores if metric == "hamming" else -scores, axis=1, kind="stable")[:, :2000]
+        found, indices = nearest(packed(x, convention), y, 2000, metric)
+        same(indices, best)
+        same(found, np.take_along_axis(scores, best, 1))
+
+
 def check_within(x, y, convention="plain"):
     for option, limit in (
         ("max_distance", 0),

@@ -19,9 +19,10 @@ import numpy as np
 from oddmul.cpu import nest, stream
 from oddmul.cpu import target as targets
 from oddmul.cpu.fetch import BIT_ROWS, fetch_bits, nibble_planes
+from oddmul.cpu.filters import Best
 from oddmul.cpu.nest import Geometry, Span, Totals
 from oddmul.cpu.packing import by_rows
-from oddmul.cpu.sinks import Best, Counted, Scores, Sink
+from oddmul.cpu.sinks import Counted, Scores, Sink
 from oddmul.cpu.staging import (
     BYTE,
     LINE,

@@ -1,21 +1,22 @@
-"""Searches that never form the distance matrix. Keys are as in `sinks`: distances, or minus similarities."""
+"""Searches that never form the distance matrix. Keys are as in `filters`: distances, or minus similarities."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from oddmul.cpu import counts, sinks, threads
+from oddmul.cpu import counts, filters, threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.elementary import magnitude
 from oddmul.cpu.packing import by_rows
 from oddmul.cpu.sinks import FLOAT
-from oddmul.cpu.staging import INDEX, index, loop
+from oddmul.cpu.staging import INDEX, index, least, loop
 from oddmul.cpu.views import Arguments, Layout
 from oddmul.packed import Packed
 
-_ROOM = 1 << sinks.RUN_BITS  # pairs
+_ROOM = 1 << filters.RUN_BITS  # pairs
 _LOW_HALF = (1 << 32) - 1
 _LIST_ENTRIES = 1 << 20  # candidates for all the queries that are searched for at once
 _SLAB = 4096  # the most queries searched for pairs at once
@@ -31,14 +32,33 @@ def _finish(dtype: np.dtype) -> None:
     k, per_task = arguments.integers(2)
     for row in loop(*arguments.span(per_task, lists.rows)):
         entries = lists.at(row, 2)
-        sinks.select(entries, entries[-1], k)
-        sinks.sort(entries, k)
+        filters.select(entries, entries[-1], k)
+        filters.sort(entries, least(entries[-1], k))
         for i in loop(0, k):
             scores[row * k + i] = magnitude(entries[2 * i].view(FLOAT)).astype(dtype)
             indices[row * k + i] = entries[2 * i + 1]
 
 
-def nearest(tanimoto: bool, queries: Packed, database: Packed, k: int) -> tuple[np.ndarray, np.ndarray]:
+def _guess(tanimoto: bool, queries: Packed, database: Packed, k: int) -> np.ndarray | None:
+    """For each query, a key that its best k very likely reach, from a sample; or None if that would not pay.
+
+    Without it, a list takes in about k log(n / k) candidates.
+    """
+    (m, bits), n, step = queries.shape, database.shape[0], min(k // 16, 64)
+    if step < 4 or n < 4 * k or database.transposed:
+        return None
+    saved, spent = m * k * math.log(n / k) * 20e-9, 60e-6 + (m + 4) * n * (bits + 128) / step * 2e-12  # seconds
+    if saved < spent:
+        return None
+    sample, expected = database._replace(words=database.words[::step]), k / step
+    scores = nearest(tanimoto, queries, sample, int(expected + 3 * expected**0.5 + 2))[0][:, -1]
+    threads.report(-m * sample.shape[0] * bits)
+    return -scores if tanimoto else scores
+
+
+def nearest(
+    tanimoto: bool, queries: Packed, database: Packed, k: int, guessing: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Scores and indices of the best k, in order."""
     m, bits = queries.shape
     dtype = _score_dtype(tanimoto, bits)
@@ -50,10 +70,18 @@ def nearest(tanimoto: bool, queries: Packed, database: Packed, k: int) -> tuple[
         some = queries if m <= slab else queries.rows(start, start + slab)
         rows = some.shape[0]
         gates, lists = np.full((rows, 2), np.inf), np.zeros((rows, 2 + 2 * room), INDEX)
-        counts.feed(sinks.Best, k == 1 and not tanimoto, (gates, lists, np.array([k], INDEX)), some, database, tanimoto)
+        if (guess := _guess(tanimoto, some, database, k) if guessing else None) is not None:
+            gates[:, 0] = guess
+        counts.feed(
+            filters.Best, k == 1 and not tanimoto, (gates, lists, np.array([k], INDEX)), some, database, tanimoto
+        )
         seconds = rows * k * (4 + k.bit_length()) * 3e-9
         per_task, tasks = threads.share(rows, seconds)
         threads.run(kernel(_finish, dtype), (lists, scores[start:], indices[start:]), (k, per_task), tasks, seconds)
+        if guess is not None and len(short := np.flatnonzero(lists[:, 1] < k)):  # the guess was too bold
+            again = (whole := by_rows(some))._replace(words=whole.words[short])
+            threads.report(-len(short) * database.shape[0] * bits)
+            scores[start + short], indices[start + short] = nearest(tanimoto, again, database, k, False)
     return scores, indices
 
 
@@ -63,7 +91,7 @@ def _rows(bits: Packed, start: int, stop: int) -> Packed:
 
 
 class _Piece(NamedTuple):
-    """What `sinks.Close` found in some whole rows of the distance matrix, or in part of one."""
+    """What `filters.Close` found in some whole rows of the distance matrix, or in part of one."""
 
     codes: np.ndarray  # in order
     spans: np.ndarray  # likewise
@@ -78,17 +106,17 @@ def _pieces(tanimoto: bool, queries: Packed, database: Packed | None, limit: flo
     (m, bits), n, i, j = queries.shape, others.shape[0], 0, 0
     most = _SLAB if database is not None else min(_SLAB, 256 * (1 + m // 4096))  # little lies below the diagonal
     area, room, dtype = most * n, min(_ROOM, m * n), _score_dtype(tanimoto, bits)
-    (codes, spans), columns, scores = np.empty((2, room), INDEX), np.empty(0, sinks.COLUMN), np.empty(0, dtype)
+    (codes, spans), columns, scores = np.empty((2, room), INDEX), np.empty(0, filters.COLUMN), np.empty(0, dtype)
     while i < m and n:
         first = j or (i // 64 * 64 if database is None else 0)
-        width = min(n - first, max(64, area // 64 * 64), 1 << sinks.COLUMN_BITS)
+        width = min(n - first, max(64, area // 64 * 64), 1 << filters.COLUMN_BITS)
         height = 1 if j or first + width < n else max(1, min(m - i, most, area // width))
         if len(columns) < room:  # several pieces share an allocation, since large ones get their pages quicker
             columns, scores = (np.empty(min(4 * room, m * n + room), x.dtype) for x in (columns, scores))
         found = np.array([0, 0, room, i - first if database is None else -height], INDEX)
         operands = _rows(queries, i, i + height), others.rows(first, first + width)
         counts.feed(
-            sinks.Close, dtype, (np.array([limit], FLOAT), found, codes, spans, columns, scores), *operands, tanimoto
+            filters.Close, dtype, (np.array([limit], FLOAT), found, codes, spans, columns, scores), *operands, tanimoto
         )
         pairs, runs = found[:2].tolist()
         if pairs > room:
@@ -96,7 +124,7 @@ def _pieces(tanimoto: bool, queries: Packed, database: Packed | None, limit: flo
             threads.report(-height * width * bits)
             continue
         ordered = np.sort(codes[:runs])
-        yield _Piece(ordered, spans[ordered & (1 << sinks.RUN_BITS) - 1], columns[:pairs], scores[:pairs], (i, first))
+        yield _Piece(ordered, spans[ordered & (1 << filters.RUN_BITS) - 1], columns[:pairs], scores[:pairs], (i, first))
         columns, scores = columns[pairs:], scores[pairs:]
         area = min(8 * area, most * n, height * width * room // (2 * pairs) if pairs else most * n)
         i, j = (i, first + width) if first + width < n else (i + height, 0)
@@ -104,10 +132,14 @@ def _pieces(tanimoto: bool, queries: Packed, database: Packed | None, limit: flo
 
 def _unfold(dtype: np.dtype) -> None:
     arguments = Arguments()
-    codes, spans, columns, scores, ends = map(arguments.pointer, (INDEX, INDEX, sinks.COLUMN, dtype, INDEX))
+    codes, spans, columns, scores, ends = map(arguments.pointer, (INDEX, INDEX, filters.COLUMN, dtype, INDEX))
     results, (top, left) = list(map(arguments.pointer, (dtype, INDEX, INDEX))), arguments.integers(2)
     for run in loop(*arguments.span(*arguments.integers(2))):
-        row, first, length = codes[run] >> sinks.COLUMN_BITS + sinks.RUN_BITS, spans[run] >> 32, spans[run] & _LOW_HALF
+        row, first, length = (
+            codes[run] >> filters.COLUMN_BITS + filters.RUN_BITS,
+            spans[run] >> 32,
+            spans[run] & _LOW_HALF,
+        )
         places = [result + (ends[run] - length) for result in results]
         for i in loop(0, length):
             for at, value in zip(places, (scores[first + i], top + row, left + index(columns[first + i]))):

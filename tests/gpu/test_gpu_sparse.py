@@ -163,6 +163,17 @@ def test_a_nan_among_the_features_reaches_only_its_own_rows(gpu):
     assert sparse.conv_backward(*operands, gpu.put(np.ones((4, 2)))).weights.isnan().sum() == 2
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(20, 1), (20, 2), (4, 4)])
+def test_an_infinite_weight_reaches_only_the_rows_with_a_pair_at_its_offset(gpu, channels, groups, rng):
+    sites, x = cloud(rng, 90, (12, 12)), np.ones((90, channels), np.float32)
+    w, bias = np.ones((9, channels // groups, channels), np.float32), np.arange(channels, dtype=np.float32)
+    w[0, 0, 1], w[5, 0, 2] = np.inf, np.nan
+    expected = sparse.conv(x, w, Rulebook.submanifold(sites), bias, groups=groups)
+    assert 0 < np.isfinite(expected[:, 1]).sum() < len(x)
+    found = sparse.conv(gpu.put(x), gpu.put(w), Rulebook.submanifold(gpu.put(sites)), gpu.put(bias), groups=groups)
+    np.testing.assert_array_equal(gpu.get(found), expected)
+
+
 def test_no_sites_no_outputs_and_no_channels(gpu):
     none, one = gpu.put(np.empty((0, 4), np.int32)), gpu.put([[0, 1, 1, 1]])
     made = [Rulebook.submanifold(none, 1), Rulebook.transposed(none, 1), Rulebook.strided(one, 1, 2)]

@@ -16,6 +16,60 @@ from oddmul.gpu.sparse.operands import sums
 from oddmul.gpu.sparse.pairs import Pairs
 
 
+@triton.jit
+def _steps(
+    operands: tl.tuple,
+    steps: tl.tuple,
+    lane: tl.tensor,
+    GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TAP_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> tl.tensor:
+    """The sums of some rows of a tile. If `CAREFUL`, a step leaves alone the rows that have no source in it."""
+    chunks: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    features, weights, real = operands
+    taps, sources, first, stop, mirror = steps
+    total = sums(features, (lane.shape[0], real.shape[0]))
+    step = tl.where(first < stop, first, 0)
+    source, tap = tl.load(sources + step * HEIGHT + lane), tl.load(taps + step)
+    for turn in range(first * chunks, stop * chunks):
+        k, present = turn % chunks * DEPTH + tl.arange(0, DEPTH).to(tl.int64), (source >= 0)[:, None]
+        at = features + source.to(tl.int64)[:, None] * (GROUPS * INPUTS) + k[None, :]
+        x = tl.load(at, present & (k < INPUTS)[None, :], 0)
+        at = weights + tl.abs(mirror - tap).to(tl.int64) * TAP_STRIDE + k[:, None] * INPUT_STRIDE
+        w = tl.load(at, (k < INPUTS)[:, None] & real[None, :], 0)
+        step = tl.minimum((turn + 1) // chunks, stop - 1)
+        source, tap = tl.load(sources + step * HEIGHT + lane), tl.load(taps + step)
+        added = tl.dot(x, w, total, input_precision=PRECISION, out_dtype=total.dtype)
+        total = tl.where(present, added, total) if CAREFUL else added
+    return total
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    bias: tl.tensor,
+    order: tl.tensor,
+    total: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    j: tl.tensor,
+    GROUPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    if bias is not None:
+        total += tl.load(bias + group * OUTPUTS + j, j < OUTPUTS, 0).to(total.dtype)[None, :]
+    row = tl.load(order + places, places < rows, 0)
+    at = out + row[:, None] * (GROUPS * OUTPUTS) + group * OUTPUTS + j[None, :]
+    tl.store(at, total.to(out.dtype.element_ty), (places < rows)[:, None] & (j < OUTPUTS)[None, :])
+
+
 @triton.jit(do_not_specialize=["rows", "mirror"])
 def _convolve(
     out: tl.tensor,
@@ -39,33 +93,22 @@ def _convolve(
 ) -> None:
     """A program owns `WIDTH` output channels of one group, in one tile."""
     across: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
-    chunks: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     program, lane = tl.program_id(0).to(tl.int64), tl.arange(0, HEIGHT)
     tile, group = program // (GROUPS * across), program // across % GROUPS
     j = program % across * WIDTH + tl.arange(0, WIDTH)
-    first, stop = tl.load(stops + tile - 1, tile > 0, 0), tl.load(stops + tile)
-    features += group * INPUTS
-    weights += group * STRIDES[1] + j[None, :] * STRIDES[3]
+    steps = taps, sources, tl.load(stops + tile - 1, tile > 0, 0), tl.load(stops + tile), mirror
+    operands = features + group * INPUTS, weights + group * STRIDES[1] + j[None, :] * STRIDES[3], j < OUTPUTS
 
-    total = sums(features, (HEIGHT, WIDTH))
-    step = tl.where(first < stop, first, 0)
-    source, tap = tl.load(sources + step * HEIGHT + lane), tl.load(taps + step)
-    for turn in range(first * chunks, stop * chunks):
-        k = turn % chunks * DEPTH + tl.arange(0, DEPTH).to(tl.int64)
-        at = features + source.to(tl.int64)[:, None] * (GROUPS * INPUTS) + k[None, :]
-        x = tl.load(at, (source >= 0)[:, None] & (k < INPUTS)[None, :], 0)
-        at = weights + tl.abs(mirror - tap).to(tl.int64) * STRIDES[0] + k[:, None] * STRIDES[2]
-        w = tl.load(at, (k < INPUTS)[:, None] & (j < OUTPUTS)[None, :], 0)
-        step = tl.minimum((turn + 1) // chunks, stop - 1)
-        source, tap = tl.load(sources + step * HEIGHT + lane), tl.load(taps + step)
-        total = tl.dot(x, w, total, input_precision=PRECISION, out_dtype=total.dtype)
-
-    if bias is not None:
-        total += tl.load(bias + group * OUTPUTS + j, j < OUTPUTS, 0).to(total.dtype)[None, :]
-    inside = tile * HEIGHT + lane < rows
-    row = tl.load(order + tile * HEIGHT + lane, inside, 0)
-    at = out + row[:, None] * (GROUPS * OUTPUTS) + group * OUTPUTS + j[None, :]
-    tl.store(at, total.to(out.dtype.element_ty), inside[:, None] & (j < OUTPUTS)[None, :])
+    total = _steps(operands, steps, lane, GROUPS, INPUTS, STRIDES[0], STRIDES[2], HEIGHT, DEPTH, PRECISION, False)
+    # A row with no source at a step reads zeros, which an infinite weight turns into NaN. Then the tile is done again,
+    # a few rows at a time so that it needs no more registers.
+    if tl.max((total != total).to(tl.int32)) == 0:
+        _store(out, bias, order, total, tile * HEIGHT + lane, rows, group, j, GROUPS, OUTPUTS)
+    else:
+        for start in range(0, HEIGHT, 16):
+            few = start + tl.arange(0, 16)
+            again = _steps(operands, steps, few, GROUPS, INPUTS, STRIDES[0], STRIDES[2], HEIGHT, 16, PRECISION, True)
+            _store(out, bias, order, again, tile * HEIGHT + few, rows, group, j, GROUPS, OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["offsets", "rows", "shift"])

@@ -23,6 +23,7 @@ TITLES = {
     "layers": "Binary layers",
     "packing": "Packing",
     "reduce": "Reductions",
+    "reduce_types": "Reductions of other types",
     "sparse": "Sparse convolution",
 }
 

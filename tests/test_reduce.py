@@ -202,6 +202,26 @@ def test_narrow_values_at_the_last_position_that_shares_their_key(dtype, length)
             assert function(x) == size - 1
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2"])
+def test_extremes_of_long_rows_of_narrow_values(family, dtype, rng):
+    ends = (False, True) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for length in 1024, 1500, (1 << 19) + 7:
+        x = np.repeat(np.array([*ends * 4, 3, 3], dtype)[:, None], length, 1)
+        for row, place in zip(x[2:], [0, 0, length - 1, length - 1, *rng.integers(length, size=4)]):
+            row[[place, rng.integers(place, length)]] = ends[int(row[0] == ends[0])]
+        x[-1] = np.sort(rng.integers(-9, 99, length)).astype(dtype)
+        for name in "argmax", "argmin", "max", "min":
+            for view, axis in (guarded(x), 1), (x[::-1, 1:], 1), (x.T, 0), (x[2:], None), (x.reshape(2, 5, -1), 2):
+                same(getattr(reduce, name)(view, axis), getattr(np, name)(view, axis))
+            turned = x.reshape(2, 5, -1).swapaxes(0, 1)
+            same(getattr(reduce, name)(turned, 2), getattr(np, name)(turned, 2))
+
+
+def test_a_boolean_is_true_whatever_its_byte():
+    x = np.repeat(np.uint8([0, 2, 255, 1]), 600).view(bool)
+    assert (reduce.argmax(x), reduce.argmin(x[600:]), reduce.min(x[600:])) == (600, 0, True)
+
+
 def test_products_do_not_overflow_on_the_way():
     assert reduce.prod(np.arange(1000.0)) == 0
     assert reduce.prod(np.tile([2.0**600, 2.0**-600], 500)) == 1

@@ -338,6 +338,10 @@ class Pointer:
         """Add atomically, and give what was there before."""
         return Value(_builder().atomic_rmw("add", self.ir, index(amount).ir, "seq_cst"), INDEX)
 
+    def raise_to(self, value: Value) -> None:
+        """Keep the larger of this and what is there, atomically."""
+        _builder().atomic_rmw("max", self.ir, value.ir, "monotonic")
+
     def exchange(self, value: Index) -> Value:
         """Store atomically, after all earlier stores, and give what was there before."""
         return Value(_builder().atomic_rmw("xchg", self.ir, index(value).ir, "acq_rel"), INDEX)

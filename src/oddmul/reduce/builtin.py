@@ -91,7 +91,10 @@ def _stages(builtin: Builtin, given: np.dtype, position_bits: int, ddof: float =
         raise TypeError(f"dtype is {result}; {builtin.__name__} needs a floating-point type")
     skips_nan = builtin.__name__.startswith("nan") and widened(given).kind == "f"
     setting = Setting(widened(given), widened(result), ddof, position_bits, skips_nan)
-    return replace(builtin._declare(setting).stages(given), result_dtypes=(result,), needs_values=not builtin._takes)
+    picks = 0 if builtin._takes else 1 if builtin.__name__.endswith("max") else -1
+    return replace(
+        builtin._declare(setting).stages(given), result_dtypes=(result,), needs_values=picks != 0, picks=picks
+    )
 
 
 def _same(dtype: np.dtype) -> np.dtype:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oddmul import arrays, cpu
+from oddmul.cpu.reduction import scan
 from oddmul.cpu.target import Target
 from oddmul.monoid import widened
 from oddmul.reduce import layout
@@ -18,7 +19,10 @@ class Call:
         stages.require_values(sizes.length)
         self.stages, self._sizes = stages, sizes
         places = layout.new_places(sizes, stages.result_dtypes)
-        self._plan = None if 0 in sizes.whole else layout.plan(target, stages.monoid, sizes, forms, places)
+        self._plan: Any = None
+        if 0 not in sizes.whole:
+            job = stages.monoid, sizes, forms, places
+            self._plan = (stages.picks and scan.plan(layout.problem(*job), stages.picks)) or layout.plan(target, *job)
         self.workspace_bytes = self._plan.workspace_bytes if self._plan else 0
 
     def __call__(self, inputs: Arrays, out: Any, tensor: bool, progress: bool) -> Any:

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 
@@ -103,6 +104,12 @@ def reverse(pairs: Pairs, sources: int, targets: int) -> Pairs:
 
 
 def identity(count: int, device: object) -> Pairs:
+    """Small ones are kept, since making one is a tenth of a narrow layer's time."""
+    return _identity(count) if count <= 1 << 17 else _identity.__wrapped__(count)
+
+
+@lru_cache(maxsize=8)
+def _identity(count: int) -> Pairs:
     rows, starts = np.arange(2 * count, dtype=row_dtype(2 * count)).reshape(count, 2), np.arange(0, count, BLOCK)
     rows >>= 1
     return Identity(rows, np.minimum(starts[None, :, None] + (0, BLOCK), count))

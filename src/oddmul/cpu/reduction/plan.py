@@ -27,6 +27,7 @@ _PANEL_BYTES = 128 << 10
 _AHEAD_BYTES = 2 << 10
 _CHUNK_BYTES = 512 << 10, 16 << 20  # at least enough to be worth a task, and at most a few milliseconds
 _UNITS = 128  # enough to share among many threads
+_STEPS = {"exp": 50, "log": 50, "log1p": 50, "logaddexp": 100}  # their time, in that of simple steps
 _PAGE = 4096
 _NOWHERE = (0,) * COORDINATES
 
@@ -224,7 +225,8 @@ class _Planner(Arrangement):
             dealt=self.dealt,
             prefetched=prefetched,
         )
-        elements, work = self.results * self.length, 6 + len(monoid.read.steps) + len(monoid.combine.steps)
+        work = 6 + sum(_STEPS.get(step.operation, 1) for step in monoid.read.steps + monoid.combine.steps)
+        elements, work = self.results * self.length, work * vector.lanes / pace
         seconds = (elements + 4 * self.results) * work / vector.lanes * 0.08e-9
         return Plan(recipe, np.array(table, np.int64), self.units, elements, seconds, partials, then)
 

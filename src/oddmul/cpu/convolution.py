@@ -16,6 +16,7 @@ from oddmul.packed import Packed
 from oddmul.window import Window
 
 _PATCH_BYTES = 1 << 23  # gathered at a time
+_FEW_PIXELS = 33  # results of an image; fewer would leave most of a tile idle
 SPARE = 64  # elements that a kernel may read past the end of a vector
 _COUNT = np.dtype("int32")
 
@@ -154,24 +155,30 @@ def conv2d(
     sums = np.zeros((down.taps + 1, across.taps + 1), INDEX)
     threads.run(kernel(_offsets), (filters, offsets, sums, row_runs, column_runs), (channels,))
 
-    row_bytes, direct = down.taps * across.taps * size, out.strides[2] == wide * out.strides[3]
+    joined = batch > 1 and high * wide < _FEW_PIXELS  # then the images are the columns of one product
+    row_bytes, direct = down.taps * across.taps * size, out.strides[2] == wide * out.strides[3] and not joined
     rows = max(1, _PATCH_BYTES // (wide * (groups * row_bytes + (8 if direct else out.itemsize * len(filters)))))
     together, weights = max(1, rows // high), filters.reshape(1, groups, -1, row_bytes)
     for first in range(0, batch, together):
         for row in range(0, high, rows):
             some, wanted = images[first : first + together], out[first : first + together, :, row : row + rows]
             count, seconds = wanted.shape[2] * wide, wanted.size / len(filters) * groups * (row_bytes + 200) * 1e-10
-            patches, kinds = np.empty((len(some), groups, count, row_bytes), BYTE), np.zeros(count + SPARE, INDEX)
             per_task, tasks = threads.share(len(some) * groups * wanted.shape[2], seconds)
             integers = *down, *across, row, wanted.shape[2], wide, len(column_runs), per_task
+            products, copies = (1, len(some)) if joined else (len(some), 1)
+            some, wanted = (x.swapaxes(0, 1) if joined else x for x in (some, wanted))
+            patches = np.empty((products, groups, copies * count, row_bytes), BYTE)
+            kinds = np.zeros(copies * count + SPARE, INDEX)
             threads.run(
                 kernel(_gather, size), (some, patches, kinds, row_kinds, column_kinds), integers, tasks, seconds
             )
+            if joined:
+                kinds[:-SPARE].reshape(copies, count)[1:] = kinds[:count]
             results = wanted if direct else np.empty(wanted.shape, out.dtype)
-            part = results.reshape(len(some), groups, -1, count)
-            left = weights if len(some) == 1 else np.broadcast_to(weights, (len(some), *weights.shape[1:]))
+            part = results.reshape(products, groups, -1, copies * count)
+            left = weights if products == 1 else np.broadcast_to(weights, (products, *weights.shape[1:]))
             arrays, x, y = (part, offsets, kinds, *affine), Packed(left, 8 * row_bytes), Packed(patches, 8 * row_bytes)
-            counts.feed(sinks.Features, (layout(part), bool(affine)), arrays, x, y, members=len(some) * groups)
+            counts.feed(sinks.Features, (layout(part), bool(affine)), arrays, x, y, members=products * groups)
             if not direct:
                 wanted[...] = results
 

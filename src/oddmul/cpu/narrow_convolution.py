@@ -231,7 +231,7 @@ def _best_cut(members: int, channels: int, filters: int, down: Window, across: W
             return np.inf
         lines, written = (1, 1) if columns.tiles == 1 else (rows.read, rows.steps)
         area, count = rows.read * columns.read, members * rows.tiles * columns.tiles
-        reading = channels * (3 * area + 200 * lines * ceiling(area // lines, _RUN))
+        reading = channels * ((3 if block <= _BLOCK else 6) * area + 200 * lines * ceiling(area // lines, _RUN))
         if count > members:  # the tiles at the edges are wiped
             reading += 8 * _LANES * nibbles * (columns.read / rows.tiles + rows.read / columns.tiles)
         adding = (
@@ -249,7 +249,7 @@ def _best_cut(members: int, channels: int, filters: int, down: Window, across: W
 def suits(members: int, channels: int, filters: int, down: Window, across: Window) -> bool:
     """Whether this is quicker than the bit product, for `members` groups of this many channels and filters."""
     taps, pixels = down.taps * across.taps, members * down.steps * across.steps
-    packed = pixels * (filters * (3 + taps * ceiling(channels, 8) / 32) + 60 + 4 * taps) + 150_000
+    packed = pixels * (filters * (2.5 + taps * ceiling(channels, 8) / 40) + 60 + 4 * taps) + 150_000
     return _best_cut(members, channels, filters, down, across)[0] < packed
 
 

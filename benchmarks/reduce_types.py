@@ -28,7 +28,7 @@ def race(name, dtype, shape):
 
 def races():
     kinds = ("argmax", "uint8"), ("argmax", "int16"), ("argmax", "bool"), ("max", "bool"), ("max", "int32")
-    for name, dtype in *kinds, ("sum", "float16"), ("prod", "float64"):
+    for name, dtype in *kinds, ("sum", "float16"), ("prod", "float32"), ("prod", "float64"):
         count = (64 << 20) // np.dtype(dtype).itemsize
         for shape in (1, count // 16), (1, count), (count // 4096, 4096):
             yield race(name, dtype, shape)

@@ -6,8 +6,10 @@ import pytest
 from holding import families
 
 import oddmul as om
+from oddmul.cpu import compile, threads
 from oddmul.cpu import target as targets
-from oddmul.cpu import threads
+
+COMPILED = set()
 
 
 def pytest_configure(config):
@@ -18,10 +20,18 @@ def pytest_configure(config):
 
 @pytest.fixture(params=families())
 def family(request, monkeypatch):
-    """Run with each family's kernels. Instructions that this machine lacks take their portable forms."""
-    chosen = targets.on_this_machine(request.param)
+    """Run with each family's kernels. Instructions that this machine lacks take their portable forms.
+
+    So afterwards, one kernel of each kind is also compiled with those instructions.
+    """
+    chosen, real = targets.on_this_machine(request.param), targets.FAMILIES[request.param]
     monkeypatch.setattr(targets, "current", lambda: chosen)
-    return chosen
+    yield chosen
+    for where, body, *parameters in list(compile._kernels):
+        kind = real.name, body, *(x for x in parameters if isinstance(x, type))
+        if where is chosen and chosen.features != real.features and kind not in COMPILED:
+            COMPILED.add(kind)
+            assert compile._cached_code(real, compile.write(real, body, *parameters)[0])
 
 
 @pytest.fixture

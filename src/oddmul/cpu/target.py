@@ -39,16 +39,16 @@ class Target:
         """Steps a round in a tile's loop. Only wide x86 is held back by decoding; elsewhere unrolling just spills."""
         return 4 if self.vector_bytes >= 32 else 1
 
-    @property
-    def shuffle(self) -> tuple[int, str] | None:
-        """Bytes and name of the widest instruction that looks bytes up in 16-byte tables."""
+    def shuffle(self, most: int) -> tuple[int, str] | None:
+        """Bytes and name of the widest instruction that looks at most so many bytes up in 16-byte tables."""
         widest_first = [
             ("avx512bw", 64, "llvm.x86.avx512.pshuf.b.512"),
             ("avx2", 32, "llvm.x86.avx2.pshuf.b"),
             ("ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
             ("neon", 16, "llvm.aarch64.neon.tbl1.v16i8"),
         ]
-        return next(((size, name) for feature, size, name in widest_first if feature in self.features), None)
+        usable = ((size, name) for feature, size, name in widest_first if feature in self.features and size <= most)
+        return next(usable, None)
 
     @property
     def affine_instruction(self) -> tuple[int, str] | None:
@@ -79,8 +79,8 @@ class Target:
 
     def register_class(self, size: int) -> str | None:
         """LLVM's letter for a register that holds a vector of `size` bytes."""
-        widest = self.shuffle[0] if self.shuffle else 0
-        return None if not 16 <= size <= widest else "w" if "neon" in self.features else "v"
+        fits = (widest := self.shuffle(64)) and 16 <= size <= widest[0]
+        return None if not fits else "w" if "neon" in self.features else "v"
 
     @property
     def widens_halves(self) -> str | None:

@@ -119,7 +119,7 @@ def _in_pieces(instruction: tuple[int, str], first: Value, second: Value, *rest:
 
 def lookup(table: Value, nibbles: Value) -> Value:
     """`table[nibbles]`, for a table of 16 bytes. A byte with its highest bit set gives 0."""
-    instruction = target().shuffle
+    instruction = target().shuffle(len(nibbles))
     if instruction is None:
         found = reduce(lambda x, i: x.with_lane(i, table[nibbles[i] & 15]), range(len(nibbles)), nibbles)
         return where(nibbles < 0x80, found, 0)

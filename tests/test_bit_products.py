@@ -194,6 +194,15 @@ def test_a_huge_sparse_operand_is_not_packed(product, rng):
     same(multiply(shuffle, x), x[order])
     same(multiply(x.T, shuffle.T), x[order].T)
     same(multiply(shuffle, x[:, 0]), x[order, 0])
+    same(multiply(shuffle[:3], shuffle), np.arange(len(x)) == order[order[:3], None])
+    assert (multiply(shuffle, x[:, :0]).shape, multiply(x.T[:0], shuffle).shape) == ((len(x), 0), (0, len(x)))
+    assert BitMatrix(scipy.sparse.csr_array((0, 10**8))).shape == (0, 10**8)
+
+
+def test_a_few_long_rows_of_a_sparse_product_are_shared_in_strips(product, rng):
+    multiply, definition = product
+    a, b = draw(rng, 2, 30_011, 900)
+    same(multiply(scipy.sparse.csr_array(a), b), definition(a, b))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(6, 6), (12, 6)])

@@ -169,3 +169,9 @@ def test_bad_arguments():
         BinaryConv2d(3, 4, 1, groups=2)
     with pytest.raises(ValueError, match="needs 3 channels"):
         freeze(BinaryConv2d(3, 4, 1))(torch.ones(1, 2, 5, 5))
+
+
+def test_a_frozen_layer_passes_a_forward_mode_tangent_straight_through():
+    layer, x = BinaryLinear(5, 3), torch.linspace(-0.9, 0.9, 10).reshape(2, 5)
+    expected = x @ layer.weight.detach().sign().T * layer.scale.detach()
+    torch.testing.assert_close(torch.func.jvp(freeze(layer), (x,), (x,))[1], expected)

@@ -8,6 +8,7 @@ import pickle
 import sys
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -215,6 +216,15 @@ def test_extremes_of_long_rows_of_narrow_values(family, dtype, rng):
                 same(getattr(reduce, name)(view, axis), getattr(np, name)(view, axis))
             turned = x.reshape(2, 5, -1).swapaxes(0, 1)
             same(getattr(reduce, name)(turned, 2), getattr(np, name)(turned, 2))
+
+
+def test_values_that_change_during_a_scan_give_a_position_within_the_array():
+    x, found = guarded(np.zeros(1 << 16, np.uint8)), {int(reduce.argmax(np.zeros(1 << 16, np.uint8)))}
+    with ThreadPoolExecutor(1) as other:
+        writing = other.submit(lambda: [np.copyto(x, values) for values in [x + 1, x + 0] * 20_000])
+        while not writing.done():
+            found.add(int(reduce.argmax(x)))
+    assert 0 <= min(found) <= max(found) < len(x)
 
 
 def test_a_boolean_is_true_whatever_its_byte():

@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from test_binary import distances, draw, similarities
 
 import oddmul as om
 from oddmul.binary import nearest, within
-from oddmul.cpu import search
+from oddmul.cpu import search, threads
 
 
 def check_nearest(x, y, k, convention="plain"):
@@ -44,7 +45,7 @@ def test_ties_go_to_the_lowest_index(threads):
         same(nearest(np.ones((m, 200)), np.ones((n, 200), bool), 7)[1], [range(7)] * m)
 
 
-def test_threads_contend_for_a_heap_when_each_row_beats_the_last():
+def test_threads_contend_for_a_list_when_each_row_beats_the_last():
     om.set_num_threads(8)
     database = np.repeat(np.tri(200, dtype=bool), 500, axis=0)
     for _ in range(5):
@@ -61,6 +62,17 @@ def test_long_lists_when_a_sample_misleads(m, convention, rng):
         found, indices = nearest(packed(x, convention), y, 2000, metric)
         same(indices, best)
         same(found, np.take_along_axis(scores, best, 1))
+
+
+def test_progress_counts_only_the_work_that_is_kept(monkeypatch, rng):
+    monkeypatch.setattr(search, "_ROOM", 5000)
+    x, y = (packed(rng.random((rows, 40)) < 0.5, "plain") for rows in (40, 30_000))
+    for call in partial(nearest, x, y, 2000), partial(within, x, y, max_distance=40):
+        reports = []
+        with threads.Settings(reports.append, False):
+            call()
+        assert min(reports) >= 0
+        assert sum(reports) == pytest.approx(40 * 30_000 * 40, rel=0.3)
 
 
 def check_within(x, y, convention="plain"):

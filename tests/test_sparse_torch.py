@@ -247,3 +247,13 @@ def test_refusals():
     for call in lambda: operators.conv(x[1:], w, rulebook), lambda: operators.pool(x[1:], rulebook):
         with pytest.raises(ValueError, match="features has shape"):
             call()
+
+
+def test_a_forward_mode_tangent_is_refused_and_never_dropped():
+    rulebook, x, w = Rulebook.submanifold(np.array([[0, 1], [0, 2]])), torch.ones(2, 3), torch.ones(3, 3, 3)
+    for function, operand in (
+        (lambda x: operators.conv(x, w, rulebook), x),
+        (lambda w: operators.conv(x, w, rulebook), w),
+    ):
+        with pytest.raises(ValueError, match="forward-mode tangent"):
+            torch.func.jvp(function, (operand,), (operand,))

@@ -24,10 +24,14 @@ def is_sparse(x: object) -> bool:
     return type(x) is not np.ndarray and "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
+def has_tangent(x: Any) -> bool:
+    return is_tensor(x) and sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 def wants_gradients(x: Any) -> bool:
     if not is_tensor(x):
         return False
-    if sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None:
+    if has_tangent(x):
         raise ValueError("an operand carries a forward-mode tangent, which oddmul would drop; use backward mode")
     return x.requires_grad and sys.modules["torch"].is_grad_enabled()
 

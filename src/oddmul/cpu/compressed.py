@@ -4,7 +4,7 @@ Every operand here lies by rows.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,7 +12,25 @@ from oddmul.cpu import target as targets
 from oddmul.cpu import threads
 from oddmul.cpu.compile import kernel
 from oddmul.cpu.packing import OPERATIONS
-from oddmul.cpu.staging import BOOL, BYTE, WORD, Value, Variable, chunks, constant, index, least, loop, perform, target
+from oddmul.cpu.staging import (
+    BOOL,
+    BYTE,
+    WORD,
+    Value,
+    Variable,
+    cancelled,
+    ceiling,
+    chunks,
+    constant,
+    greatest,
+    index,
+    least,
+    loop,
+    perform,
+    target,
+    when,
+    where,
+)
 from oddmul.cpu.vector import any_lane, set_bits, tree
 from oddmul.cpu.views import Arguments, BitLayout, Bits, Layout, bit_layout
 from oddmul.packed import Compressed, Packed
@@ -44,25 +62,33 @@ class Lists:
         return map(self.column, loop(*self.span(row)))
 
 
-def _ones(a: Bits, row: Value) -> Iterator[Value]:
-    for start, count in chunks(0, a.bits, 64):
-        for bit in set_bits(a.load(row, start, 8, count).view(WORD)[0]):
-            yield start + bit
+def _picker(arguments: Arguments, form: BitLayout | Types | None, rows: Value) -> Callable[[Value], Iterator[Value]]:
+    """Takes a left operand from the arguments, and gives a loop over the ones in a row of it."""
+    if form is None:
+        return lambda row: iter([row])
+    if not isinstance(form, BitLayout):
+        return Lists(arguments, form).ones
+    a = Bits(form, arguments.matrix(form.words), rows, arguments.integer())
+
+    def ones(row: Value) -> Iterator[Value]:
+        for start, count in chunks(0, a.bits, 64):
+            for bit in set_bits(a.load(row, start, 8, count).view(WORD)[0]):
+                yield start + bit
+
+    return ones
 
 
 def _scatter(operation: str, left: BitLayout | Types | None, right: Types) -> None:
     arguments = Arguments()
     out, b = arguments.matrix(_ROWS), Lists(arguments, right)
-    words = arguments.matrix(left.words) if isinstance(left, BitLayout) else None
-    lists = Lists(arguments, left) if left and not isinstance(left, BitLayout) else None
-    k, per_task = arguments.integers(2)
-    bits = Bits(left, words, out.rows, k) if words and isinstance(left, BitLayout) else None
-    for i in loop(*arguments.span(per_task, out.rows)):
+    picked = _picker(arguments, left, out.rows)
+    for i in loop(*arguments.span(arguments.integer(), out.rows)):
         perform("llvm.memset", out.at(i, 0), constant(0, BYTE), out.columns, constant(0, BOOL))
-        for row in _ones(bits, i) if bits else lists.ones(i) if lists else [i]:
-            for j in b.ones(row):
-                at = out.at(i, j >> 3)
-                at.store(OPERATIONS[operation](at.load(), (index(1) << (j & 7)).astype(BYTE)))
+        for row in picked(i):
+            with when(~cancelled()):
+                for j in b.ones(row):
+                    at = out.at(i, j >> 3)
+                    at.store(OPERATIONS[operation](at.load(), (index(1) << (j & 7)).astype(BYTE)))
 
 
 def scatter_seconds(m: int, n: int, picked: float, terms: float) -> float:
@@ -77,12 +103,21 @@ def scatter(operation: str, a: Compressed | Packed | None, b: Compressed, second
     form, left = (bit_layout(a), a[:1]) if isinstance(a, Packed) else (types(a), a[:2]) if a else (None, ())
     per_task, tasks = threads.share(m, seconds)
     code = kernel(_scatter, operation, form, types(b))
-    threads.run(code, (out, *b[:2], *left), (k, per_task), tasks, seconds, m * b.bits * k if a else 0)
+    threads.run(
+        code,
+        (out, *b[:2], *left),
+        (k, per_task) if isinstance(a, Packed) else (per_task,),
+        tasks,
+        seconds,
+        m * b.bits * k if a else 0,
+    )
     return Packed(out, b.bits)
 
 
 def pack_seconds(rows: Compressed) -> float:
-    return scatter_seconds(len(rows.starts), rows.bits, 0, rows.ones)
+    """A large result comes in fresh pages, which the system must clear."""
+    lines = len(rows.starts) - 1
+    return scatter_seconds(lines, rows.bits, 0, rows.ones) + max(0, lines * rows.bits / 8 - (32 << 20)) / 5e9
 
 
 def pack(lines: Compressed) -> Packed:
@@ -91,24 +126,32 @@ def pack(lines: Compressed) -> Packed:
 
 
 def _gather(operation: str, form: Types, size: int) -> None:
-    """A pass adds `size` bytes of each row in registers. The last steps back, to end with the row."""
+    """A pass adds `size` bytes of each row in registers. The last steps back, to end with the row.
+
+    A unit of work is a strip of one row of the result. The last strip takes what the others leave.
+    """
     arguments, add, lanes = Arguments(), OPERATIONS[operation], min(size, target().vector_bytes)
     out, b, a = arguments.matrix(_ROWS), arguments.matrix(_ROWS), Lists(arguments, form)
-    offsets = range(0, size, lanes)
-    for i in loop(*arguments.span(arguments.integer(), out.rows)):
-        first, stop = a.span(i)
-        for byte in loop(0, out.columns, size):
-            start, sums = least(byte, out.columns - size), Variable([constant(0, BYTE, lanes) for _ in offsets])
+    (strips, width, per_task), offsets = arguments.integers(3), range(0, size, lanes)
 
-            def is_full(sums: Variable = sums) -> Value:
-                return ~any_lane(tree(operator.and_, sums.value) != 255)
+    def add_rows(i: Value, start: Value) -> None:
+        (first, stop), sums = a.span(i), Variable([constant(0, BYTE, lanes) for _ in offsets])
 
-            for batch in loop(first, stop, _BATCH, is_full) if operation == "or" else [first]:
-                for entry in loop(batch, least(batch + _BATCH, stop) if operation == "or" else stop):
-                    row = b.at(a.column(entry), start)
-                    sums.value = [add(x, (row + at).load(lanes)) for x, at in zip(sums.value, offsets)]
-            for x, at in zip(sums.value, offsets):
-                out.at(i, start + at).store(x)
+        def is_over() -> Value:
+            return cancelled() | ~any_lane(tree(operator.and_, sums.value) != 255) if operation == "or" else cancelled()
+
+        for batch in loop(first, stop, _BATCH, is_over):
+            for entry in loop(batch, least(batch + _BATCH, stop)):
+                row = b.at(a.column(entry), start)
+                sums.value = [add(x, (row + at).load(lanes)) for x, at in zip(sums.value, offsets)]
+        for x, at in zip(sums.value, offsets):
+            out.at(i, start + at).store(x)
+
+    first, stop = arguments.span(per_task, out.rows * strips)
+    for i in loop(first // strips, ceiling(stop, strips)):
+        end = where(stop >= (i + 1) * strips, out.columns, (stop - i * strips) * width)
+        for byte in loop(greatest(first - i * strips, 0) * width, end, size):
+            add_rows(i, least(byte, out.columns - size))
 
 
 def gather_seconds(m: int, n: int, picked: int) -> float:
@@ -125,8 +168,11 @@ def gather(operation: str, a: Compressed, b: Packed) -> Packed:
     """`a @ b`, by adding the rows of `b` that `a` lists. The result has the words and the bit order of `b`."""
     (m, k), out = a.shape, np.empty((a.shape[0], b.words.shape[1]), b.words.dtype)
     size = min(_VECTORS * targets.current().vector_bytes, 1 << (out.shape[1] * out.itemsize).bit_length() - 1)
-    seconds = gather_seconds(m, b.bits, a.ones)
-    per_task, tasks = threads.share(m, seconds)
+    seconds, width = gather_seconds(m, b.bits, a.ones), 2 * size
+    strips = max(1, out.shape[1] * out.itemsize // width)
+    per_task, tasks = threads.share(m * strips, seconds)
     arrays = out.view(BYTE), b.words.view(BYTE), *a[:2]
-    threads.run(kernel(_gather, operation, types(a), size), arrays, (per_task,), tasks, seconds, m * b.bits * k)
+    threads.run(
+        kernel(_gather, operation, types(a), size), arrays, (strips, width, per_task), tasks, seconds, m * b.bits * k
+    )
     return b._replace(words=out)

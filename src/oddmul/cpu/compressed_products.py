@@ -31,12 +31,19 @@ def _packed(x: Operand) -> Packed:
     return compressed.pack(x) if isinstance(x, Compressed) else x
 
 
+def _packing(x: Operand) -> float:
+    """Seconds; or infinity if the packed form would take too much memory."""
+    if isinstance(x, Packed):
+        return 0
+    fits = x.shape[0] * x.shape[1] // 8 <= max(bit_products.TEMPORARY_BYTES // 2, x.columns.nbytes)
+    return compressed.pack_seconds(x) if fits else np.inf
+
+
 def _turning(x: Operand, packs: bool = False) -> float:
     """Seconds to have it by rows: in its own form, or else packed."""
     if isinstance(x, Compressed) and not packs:
         return x.transposed * (60e-6 + 8e-9 * x.ones + 3e-9 * x.bits)
-    packing = compressed.pack_seconds(x) if isinstance(x, Compressed) else 0
-    return packing + x.transposed * x.shape[0] * (x.shape[1] + 64) / bit_products.TURN_RATE
+    return _packing(x) + x.transposed * x.shape[0] * (x.shape[1] + 64) / bit_products.TURN_RATE
 
 
 def _scattering(a: Operand, b: Compressed) -> float:
@@ -51,7 +58,7 @@ def _scattering(a: Operand, b: Compressed) -> float:
 
 def _choose(operation: str, a: Operand, b: Operand, method: str) -> _Route:
     (m, k), n = a.shape, b.shape[1]
-    packing = sum(compressed.pack_seconds(x) for x in (a, b) if isinstance(x, Compressed))
+    packing = _packing(a) + _packing(b)
     routes = [_Route(packing + tables.estimate(operation, m, n, k), "packed")] if method == "auto" else []
     for flipped, left, right in (False, a, b), (True, b.T, a.T):
         if isinstance(left, Compressed):
@@ -100,7 +107,9 @@ def _compute(operation: str, method: str, a: Any, b: Any, out: Packed | None) ->
 def multiply(operation: str, a: Operand, b: Operand, out: Packed | None = None, method: str = "auto") -> Packed:
     """As `bit_products.multiply`. For "xor", no entry may be repeated."""
     (m, k), n = a.shape, b.shape[1]
-    route = _choose(operation, a, b, method) if m and n and k and method != "four_russians" else _Route(0, "packed")
+    if not (m and n and k):
+        return bit_products.multiply(operation, Packed.zeros(m, 0), Packed.zeros(0, n), out)
+    route = _Route(0, "packed") if method == "four_russians" else _choose(operation, a, b, method)
     if route.method == "packed":
         return bit_products.multiply(operation, _packed(a), _packed(b), out, method)
     if route.flipped:

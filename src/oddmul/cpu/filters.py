@@ -30,6 +30,7 @@ from oddmul.cpu.views import Arguments, Layout
 
 COLUMN = np.dtype("int32")
 COLUMN_BITS, RUN_BITS = 31, 20  # of the code of a run of close pairs, below its row
+LENGTH_BITS = 16  # of its span
 _BATCH = 256  # pairs that a thread holds back
 
 
@@ -167,7 +168,7 @@ class Best(_Filter):
 class Close(_Filter):
     """Pairs within a limit, as runs in any order. A run is neighbours among the pairs of one row, since a task takes
     each of its rows from left to right. Its code holds its row, its first column and its number, so sorting
-    the codes sorts all. Its span holds where it starts among the pairs, and in the low half its length.
+    the codes sorts all. Its span holds where it starts among the pairs, and below that its length.
 
     Pairs gather in a batch, so that threads seldom meet at the counts. Past the room, the search gives up.
     """
@@ -200,7 +201,7 @@ class Close(_Filter):
                 self.scores[start + i] = magnitude(self.keys[i]).astype(self.scores.dtype)
                 with when((self.cells[i] ^ self.cells[i + 1]) >> COLUMN_BITS != 0):
                     run = runs + 2 * count.value
-                    run[0], run[1] = self.cells[first.value], (start + first.value) << 32 | i + 1 - first.value
+                    run[0], run[1] = self.cells[first.value], (start + first.value) << LENGTH_BITS | i + 1 - first.value
                     count.value, first.value = count.value + 1, i + 1
             before = (self.counts + 1).fetch_add(count.value)
             for i in loop(0, count.value):

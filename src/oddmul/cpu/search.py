@@ -17,7 +17,7 @@ from oddmul.cpu.views import Arguments, Layout
 from oddmul.packed import Packed
 
 _ROOM = 1 << filters.RUN_BITS  # pairs
-_LOW_HALF = (1 << 32) - 1
+_LENGTH = (1 << filters.LENGTH_BITS) - 1
 _LIST_ENTRIES = 1 << 20  # candidates for all the queries that are searched for at once
 _SLAB = 4096  # the most queries searched for pairs at once
 
@@ -51,8 +51,8 @@ def _guess(tanimoto: bool, queries: Packed, database: Packed, k: int) -> np.ndar
     if saved < spent:
         return None
     sample, expected = database._replace(words=database.words[::step]), k / step
-    scores = nearest(tanimoto, queries, sample, int(expected + 3 * expected**0.5 + 2))[0][:, -1]
-    threads.report(-m * sample.shape[0] * bits)
+    with threads.weighted(lambda: 0):
+        scores = nearest(tanimoto, queries, sample, int(expected + 3 * expected**0.5 + 2))[0][:, -1]
     return -scores if tanimoto else scores
 
 
@@ -80,8 +80,8 @@ def nearest(
         threads.run(kernel(_finish, dtype), (lists, scores[start:], indices[start:]), (k, per_task), tasks, seconds)
         if guess is not None and len(short := np.flatnonzero(lists[:, 1] < k)):  # the guess was too bold
             again = (whole := by_rows(some))._replace(words=whole.words[short])
-            threads.report(-len(short) * database.shape[0] * bits)
-            scores[start + short], indices[start + short] = nearest(tanimoto, again, database, k, False)
+            with threads.weighted(lambda: 0):
+                scores[start + short], indices[start + short] = nearest(tanimoto, again, database, k, False)
     return scores, indices
 
 
@@ -115,13 +115,18 @@ def _pieces(tanimoto: bool, queries: Packed, database: Packed | None, limit: flo
             columns, scores = (np.empty(min(4 * room, m * n + room), x.dtype) for x in (columns, scores))
         found = np.array([0, 0, room, i - first if database is None else -height], INDEX)
         operands = _rows(queries, i, i + height), others.rows(first, first + width)
-        counts.feed(
-            filters.Close, dtype, (np.array([limit], FLOAT), found, codes, spans, columns, scores), *operands, tanimoto
-        )
+        share = 1 - (height / 2 + i - first) / width if database is None and height > 1 else 1  # above the diagonal
+        with threads.weighted(lambda: share * (found[0] <= room)):  # noqa: B023
+            counts.feed(
+                filters.Close,
+                dtype,
+                (np.array([limit], FLOAT), found, codes, spans, columns, scores),
+                *operands,
+                tanimoto,
+            )
         pairs, runs = found[:2].tolist()
         if pairs > room:
             area = height * width // 8
-            threads.report(-height * width * bits)
             continue
         ordered = np.sort(codes[:runs])
         yield _Piece(ordered, spans[ordered & (1 << filters.RUN_BITS) - 1], columns[:pairs], scores[:pairs], (i, first))
@@ -137,8 +142,8 @@ def _unfold(dtype: np.dtype) -> None:
     for run in loop(*arguments.span(*arguments.integers(2))):
         row, first, length = (
             codes[run] >> filters.COLUMN_BITS + filters.RUN_BITS,
-            spans[run] >> 32,
-            spans[run] & _LOW_HALF,
+            spans[run] >> filters.LENGTH_BITS,
+            spans[run] & _LENGTH,
         )
         places = [result + (ends[run] - length) for result in results]
         for i in loop(0, length):
@@ -152,7 +157,7 @@ def within(tanimoto: bool, queries: Packed, database: Packed | None, limit: floa
     results, done = [np.empty(sum(len(x.scores) for x in pieces), kind) for kind in (dtype, INDEX, INDEX)], 0
     while pieces:  # each is freed as the results fill up
         *arrays, corner = piece = pieces.popleft()
-        arrays += [done + (piece.spans & _LOW_HALF).cumsum(), *results]
+        arrays += [done + (piece.spans & _LENGTH).cumsum(), *results]
         size, tasks = threads.share(len(piece.codes), seconds := len(piece.scores) * 4e-9)
         threads.run(kernel(_unfold, dtype), arrays, (*corner, size, len(piece.codes)), tasks, seconds)
         done += len(piece.scores)

@@ -113,6 +113,17 @@ def limited(count: int) -> Iterator[None]:
         _here.limit = before
 
 
+@contextmanager
+def weighted(share: Callable[[], float]) -> Iterator[None]:
+    """Within this block, only this share of the work is reported, since it is extra or may be thrown away."""
+    if before := _here.report:
+        _here.report = lambda work: before(work * share())
+    try:
+        yield
+    finally:
+        _here.report = before
+
+
 def report(work: float) -> None:
     """Tell of work that `run` did not."""
     if _here.report:
@@ -126,7 +137,7 @@ def threads_for(seconds: float) -> int:
 
 def share(items: int, seconds: float, multiple: int = 1) -> tuple[int, int]:
     """Cut `items` that take `seconds` in all into tasks: the items in each, and how many tasks."""
-    if seconds < SHARE_FROM:
+    if seconds < SHARE_FROM or not items:
         return items, 1
     threads = threads_for(seconds)
     tasks = max(8 * threads if threads > 1 else 1, int(seconds / TASK_SECONDS))
@@ -157,7 +168,9 @@ def run(
     # Torch's workers spin between its operations, so threads of our own would fight them for cores.
     team = _torch_team() if _here.on_torch and threads > 1 and not _forked else None
     # The estimate may be far too low, as for data on disk. So the first round is short, unless it ends in a barrier.
-    quota, reported = max(1, int(tasks * _ROUND_SECONDS / (1 if team else 8) / max(seconds, SHARE_FROM))), 0
+    # No round is longer than the estimate allows, since the tasks so far may have been the cheap ones.
+    most = max(1, int(tasks * _ROUND_SECONDS / max(seconds, SHARE_FROM)))
+    quota, reported = most if team else -(-most // 8), 0
     try:
         if not team:
             _call_helpers(job, threads - 1)
@@ -169,7 +182,7 @@ def run(
                 time.sleep(1e-5)
             done, took = job.done, (time.perf_counter() - start) / (2 if team else 1)
             report(work * (done - reported) / tasks)
-            quota, reported = max(1, min(tasks, int(quota * _ROUND_SECONDS / max(took, _ROUND_SECONDS / 8)))), done
+            quota, reported = max(1, min(most, int(quota * _ROUND_SECONDS / max(took, _ROUND_SECONDS / 8)))), done
     finally:  # after Ctrl-C too, nothing may still be writing when the caller goes on
         while not team and not job.settle():
             time.sleep(1e-4)

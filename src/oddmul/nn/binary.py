@@ -98,6 +98,7 @@ class _BinaryLayer(nn.Module):
         learns = weight is not None or self.training
         if not torch.jit.is_tracing():  # which traces again without gradients, and must find the same graph
             learns = torch.is_grad_enabled() and (learns or x.requires_grad)
+        learns = learns or any(arrays.has_tangent(t) for t in (x, weight, scale, bias))
         if learns or not (x.is_cpu or arrays.on_gpu(x)) or scale.dtype not in operators.PACKED_TYPES:
             return None
         # Live weights are packed afresh each time, since torch cannot tell of every write to them.

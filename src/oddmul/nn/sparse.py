@@ -128,15 +128,13 @@ def _operator(
     registered.register_fake(lambda *arguments: empty(put_together(*arguments[:6]), *arguments[6:]))
     registered.register_autograd(backward_traced, setup_context=save_traced)
 
-    @untraced
-    def eagerly(rulebook: Rulebook, *operands: Any) -> Tensor:
-        recorded = is_traced() or any(map(wants_gradients, operands))
-        return (Sparse.apply if recorded else run)(rulebook, *operands)
+    recorded, unrecorded = untraced(Sparse.apply), untraced(run)
 
     def call(rulebook: Rulebook, *operands: Any) -> Tensor:
-        if rulebook.device is None and (is_traced() or isinstance(rulebook.forward.rows, Tensor)):
+        traced, learners = is_traced(), sum([wants_gradients(x) for x in operands])  # which refuses any tangent
+        if rulebook.device is None and (traced or isinstance(rulebook.forward.rows, Tensor)):
             return registered(*_taken_apart(rulebook), *operands)
-        return eagerly(rulebook, *operands)
+        return (recorded if traced or learners else unrecorded)(rulebook, *operands)
 
     return call
 

@@ -41,7 +41,7 @@ class Builtin(Reducer):
         result: Callable[[np.dtype], np.dtype],
         options: tuple[str, ...] = (),
     ) -> None:
-        """`result` gives the type of the result from that of the elements. Those with no options pick a value."""
+        """`result` gives the type of the result from that of the elements."""
         self.__name__, self._declare, self._result, self._takes = name, declare, result, options
         self.__doc__ = summary + _ARGUMENTS.format(options="".join(f"    {x}: {_OPTIONS[x]}\n" for x in options))
 
@@ -91,7 +91,7 @@ def _stages(builtin: Builtin, given: np.dtype, position_bits: int, ddof: float =
         raise TypeError(f"dtype is {result}; {builtin.__name__} needs a floating-point type")
     skips_nan = builtin.__name__.startswith("nan") and widened(given).kind == "f"
     setting = Setting(widened(given), widened(result), ddof, position_bits, skips_nan)
-    picks = 0 if builtin._takes else 1 if builtin.__name__.endswith("max") else -1
+    picks = _PICKS.get(builtin._declare, 0)
     return replace(
         builtin._declare(setting).stages(given), result_dtypes=(result,), needs_values=picks != 0, picks=picks
     )
@@ -116,6 +116,7 @@ def _index(dtype: np.dtype) -> np.dtype:
 _TYPED, _SPREAD = ("dtype",), ("dtype", "ddof")
 _least, _greatest = (partial(declarations.extreme, sign=sign) for sign in (-1, 1))
 _first_least, _first_greatest = (partial(declarations.place, sign=sign) for sign in (-1, 1))
+_PICKS: dict[Declaration, int] = {_least: -1, _first_least: -1, _greatest: 1, _first_greatest: 1}
 _variance, _deviation = (partial(declarations.variance, finish=finish) for finish in (np.positive, np.sqrt))
 
 sum = Builtin("sum", "The sum.", declarations.total, _summed, _TYPED)

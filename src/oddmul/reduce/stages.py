@@ -38,9 +38,7 @@ class Stages:
     result_dtypes: tuple[np.dtype, ...]
     several: bool  # the results come as a tuple
     needs_values: bool = False  # an empty axis has no result
-    picks: int = field(
-        default=0, repr=False
-    )  # 1 if it gives the largest value or its first position, -1 for the smallest
+    picks: int = field(default=0, repr=False)  # 1 for the largest value or its position, -1 for the smallest
 
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:

@@ -24,7 +24,6 @@ from oddmul.cpu.staging import (
     index,
     least,
     loop,
-    repeat,
     target,
     when,
 )
@@ -60,9 +59,10 @@ def _scan(dtype: np.dtype, sign: int) -> None:
             found = read(row + at, block // lanes)
             with when(any_lane(found > best.value if sign > 0 else found < best.value), likely=False):
                 best.value, place.value = fold_lanes(pick, found), at
-        with repeat(lambda: ~any_lane(read(row + place.value) == best.value)):
+        # These bounds matter only if another thread has changed the values since.
+        for _ in loop(lanes, block, lanes, until=lambda: any_lane(read(row + place.value) == best.value)):
             place.value += lanes
-        lane = trailing_zeros((read(row + place.value) == best.value).view(f"u{lanes // 8}")[0])
+        lane = least(trailing_zeros((read(row + place.value) == best.value).view(f"u{lanes // 8}")[0]), lanes - 1)
         return (index(best.value) - worst) * sign << _BITS | _LAST - place.value - index(lane)
 
     for unit in loop(*arguments.span(*arguments.integers(2))):

@@ -27,6 +27,7 @@ from oddmul.cpu.staging import (
     least,
     loop,
     perform,
+    repeat,
     target,
     when,
     where,
@@ -136,14 +137,16 @@ def _gather(operation: str, form: Types, size: int) -> None:
 
     def add_rows(i: Value, start: Value) -> None:
         (first, stop), sums = a.span(i), Variable([constant(0, BYTE, lanes) for _ in offsets])
-
-        def is_over() -> Value:
-            return cancelled() | ~any_lane(tree(operator.and_, sums.value) != 255) if operation == "or" else cancelled()
-
-        for batch in loop(first, stop, _BATCH, is_over):
-            for entry in loop(batch, least(batch + _BATCH, stop)):
+        done = Variable(first)
+        with repeat(lambda: done.value < stop):
+            end = least(done.value + _BATCH, stop)
+            for entry in loop(done.value, end):
                 row = b.at(a.column(entry), start)
                 sums.value = [add(x, (row + at).load(lanes)) for x, at in zip(sums.value, offsets)]
+            done.value = end
+            with when(end < stop, likely=False):
+                full = ~any_lane(tree(operator.and_, sums.value) != 255) & (operation == "or")
+                done.value = where(full | cancelled(), stop, end)
         for x, at in zip(sums.value, offsets):
             out.at(i, start + at).store(x)
 

@@ -232,6 +232,17 @@ def test_a_boolean_is_true_whatever_its_byte():
     assert (reduce.argmax(x), reduce.argmin(x[600:]), reduce.min(x[600:])) == (600, 0, True)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(3, 2000, 1), (3, 15, 40), (3, 400, 9)])
+def test_products_of_powers_of_two_at_the_edge_of_the_quick_range(dtype, shape, rng):
+    for power in 63, 64, 65, 120:
+        powers = np.where(np.arange(shape[1])[:, None] < shape[1] // 2, power, -power) * rng.choice([-1, 1], (3, 1, 1))
+        powers = powers + np.zeros(shape, int) - (np.arange(shape[1]) % 200 == 0)[:, None]
+        x = np.ldexp(-np.ones(shape, dtype), powers)
+        same(reduce.prod(x, 1), np.ldexp(np.array((-1) ** shape[1], dtype), powers.sum(1)))
+    same(reduce.prod(np.full((15, 40), 2.0**64.9), 0) < np.inf, np.ones(40))
+
+
 def test_products_do_not_overflow_on_the_way():
     assert reduce.prod(np.arange(1000.0)) == 0
     assert reduce.prod(np.tile([2.0**600, 2.0**-600], 500)) == 1

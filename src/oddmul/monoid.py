@@ -31,6 +31,9 @@ class Monoid:
     combine: Routine  # from the parts of two states to a state
     write: Routine  # from a state, and then the count, to the results
     uses_position: bool
+    # A quicker `read` and `combine` for fewer than 16 values. Their state is right if its last part is 0, and may then
+    # be joined to an ordinary one.
+    shortcut: tuple[Routine, ...] = ()
 
     @property
     def state(self) -> tuple[np.dtype, ...]:
@@ -38,18 +41,18 @@ class Monoid:
 
     def from_states(self) -> "Monoid":
         """The same, but reading arrays that hold the parts of states."""
-        return monoid(self.init, _unchanged(self.state), self.combine, self.write, False)
+        return monoid(self.init, _unchanged(self.state), self.combine, self.write, False, ())
 
     def to_states(self) -> "Monoid":
         """The same, but writing the parts of its states."""
-        return monoid(self.init, self.read, self.combine, _unchanged(self.state), self.uses_position)
+        return monoid(self.init, self.read, self.combine, _unchanged(self.state), self.uses_position, self.shortcut)
 
     def from_nothing(self) -> "Monoid":
         """The same, but reading `init` whatever the element is: the reduction of an empty axis."""
-        return monoid(self.init, self.init, self.combine, self.write, False)
+        return monoid(self.init, self.init, self.combine, self.write, False, ())
 
     def __reduce__(self) -> tuple:
-        return _restored, (self.init, self.read, self.combine, self.write, self.uses_position)
+        return _restored, (self.init, self.read, self.combine, self.write, self.uses_position, self.shortcut)
 
 
 def _restored(*fields: Any) -> Monoid:

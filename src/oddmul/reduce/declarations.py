@@ -82,12 +82,19 @@ def product(s: Setting) -> Reduction:
     """Floats carry their exponent apart. Otherwise one group could overflow and another vanish, and give NaN."""
     if s.result.kind != "f":
         return Reduction(1, s.value, np.multiply, s.wrapped)
-    return Reduction(
+    careful = Reduction(
         (1, 0),
         lambda x: _scaled(s.value(x), 0) if s.result == _FLOAT64 else (s.value(x), 0),
         lambda a, b: _scaled(a[0] * b[0], a[1] + b[1]),
         _unscaled,
     )
+    # A few values within a factor of 2**64 of 1 need no scaling. The second part has a bit set if one is further.
+    careful._shortcut = Reduction(
+        (1, 0),
+        lambda x: (s.value(x), (s.value(x).view(np.int64) - (960 << 52)) & 0x780 << 52),
+        lambda a, b: (a[0] * b[0], a[1] | b[1]),
+    )
+    return careful
 
 
 def extreme(s: Setting, sign: int) -> Reduction:

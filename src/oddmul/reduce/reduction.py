@@ -35,6 +35,8 @@ class Reduction(Reducer):
             By default the state is the result.
     """
 
+    _shortcut: "Reduction | None" = None  # see `Monoid.shortcut`
+
     @arrays.untraced
     def __init__(
         self,
@@ -107,7 +109,13 @@ class Reduction(Reducer):
         read = self._read.routine(inputs, constants, state)
         routines = start.routine((), constants, state), read, self._combine.routine(2 * state, constants, state)
         uses_position = any(step[:2] == ("input", (self.arity,)) for step in read.steps)
-        return monoid(*routines, self._write.routine((*state, COUNT), constants), uses_position), constants
+        write, shortcut = self._write.routine((*state, COUNT), constants), []
+        if quick := self._shortcut:
+            shortcut = [
+                quick._read.routine(inputs, constants, state),
+                quick._combine.routine(2 * state, constants, state),
+            ]
+        return monoid(*routines, write, uses_position, tuple(shortcut)), constants
 
     def _is_end_of_range(self, part: int) -> bool:
         """Whether this part starts from an infinity that `combine` only compares and picks, as an integer could be."""

@@ -31,8 +31,9 @@ from oddmul.cpu.staging import (
     when,
     where,
 )
-from oddmul.cpu.vector import concatenate, popcount, trailing_zeros, tree
+from oddmul.cpu.vector import any_lane, concatenate, popcount, trailing_zeros, tree
 from oddmul.cpu.views import Arguments
+from oddmul.expression import Routine
 from oddmul.monoid import POSITION
 
 State = list[Value]
@@ -52,7 +53,7 @@ def _moved(place: Sequence[Value], number: Value, axes: Pointer, count: Value) -
 class _Fold:
     def __init__(self, arguments: Arguments, recipe: Recipe) -> None:
         self.recipe, self.monoid, self.vector = recipe, recipe.monoid, recipe.vector
-        routines = self.monoid.init, self.monoid.read, self.monoid.combine, self.monoid.write
+        routines = self.monoid.init, self.monoid.read, self.monoid.combine, self.monoid.write, *self.monoid.shortcut
         self.evaluate = Evaluator(arguments.pointer(WORD), *(routine.steps for routine in routines))
         self.init = self.evaluate.results(self.monoid.init, [constant(0, INDEX, self.vector.lanes)])
         table = arguments.pointer(INDEX)
@@ -73,6 +74,20 @@ class _Fold:
 
     def combine(self, first: State, second: State) -> State:
         return self.evaluate.results(self.monoid.combine, [*first, *second])
+
+    def joined(self, steps: list[tuple[Value, ...]]) -> State:
+        """The tree of the states of some steps' values."""
+
+        def by(read: Routine, combine: Routine) -> State:
+            states = [self.evaluate.results(read, values) for values in steps]
+            return tree(lambda x, y: self.evaluate.results(combine, [*x, *y]), states)
+
+        if not self.monoid.shortcut or len(steps) == 1:
+            return by(self.monoid.read, self.monoid.combine)
+        state = Variable(by(*self.monoid.shortcut))
+        with when(any_lane(state.value[-1]), likely=False):
+            state.value = by(self.monoid.read, self.monoid.combine)
+        return state.value
 
     def across_lanes(self, state: State) -> State:
         """The join of all the lanes, in the first. Vectors stay a few lanes wide, or LLVM would branch on each."""
@@ -178,7 +193,7 @@ class _Sweep:
             first = (self.position + row * owner.position_stride).astype(narrow) + lane_positions
             strides = [(owner.position_stride * gap * i).astype(narrow) for i in range(count)]
             vectors.append([(first + stride).astype(POSITION) for stride in strides])
-            return tree(owner.combine, [owner.evaluate.results(owner.monoid.read, x) for x in zip(*vectors)])
+            return owner.joined(list(zip(*vectors)))
 
         state = Variable(start)
 

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from holding import ORDERS, guarded, held
 
 import oddmul as om
 from oddmul import sparse
+from oddmul.arrays import BFLOAT16
 from oddmul.cpu import compile, target
 from oddmul.cpu.sparse import keys, products
 from oddmul.sparse import Rulebook
@@ -342,12 +344,14 @@ def test_refusals(call, error, message):
 
 
 @pytest.mark.parametrize("body", [products._forward, products._weight_gradient])
-@pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon", "twins"])
 def test_the_tile_is_fused_and_stays_in_registers_on_each_real_processor(name, body):
-    real, dtypes = target.FAMILIES[name], map(np.dtype, ("float32", "int32"))
-    machine, layer = compile.machine(real), products._layer(real, *dtypes, 1, 96, 64)
+    real, dtype = target.FAMILIES["avx512" if name == "twins" else name], np.dtype("float32")
+    if name == "twins":
+        real, dtype = replace(real, twins=True, features=real.features | {"avx512bf16"}), BFLOAT16
+    machine, layer = compile.machine(real), products._layer(real, dtype, dtype, np.dtype("int32"), 1, 96, 64)
     assembly = machine.emit_assembly(compile.optimised(compile.write(real, body, layer)[0], machine))
-    fused = "fmla" if name == "neon" else "vfmadd"
+    fused = {"neon": "fmla", "twins": "vdpbf16ps"}.get(name, "vfmadd")
     tile = max(assembly.split("\n.LBB"), key=lambda block: block.count(fused))
     tile = tile[: tile.rindex(fused)]
     assert tile.count(fused) + 1 >= layer.height * layer.vectors >= 12

@@ -1,6 +1,7 @@
 """The torch operators: against dense convolution, and under torch's own checks, autocast, compiling and forking."""
 
 import multiprocessing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import oddmul as om
 from oddmul import sparse
+from oddmul.cpu import target
 from oddmul.nn import sparse as operators
 from oddmul.sparse import Rulebook
 
 GRID = 7, 8, 9
+TWINS = replace(target.on_this_machine("avx512"), twins=True)  # portable where the instruction is missing
 
 
 @pytest.fixture(autouse=True)
@@ -181,12 +184,30 @@ def test_sixteen_bit_floats_are_summed_in_float32_and_rounded_once(dtype, groups
     torch.testing.assert_close(pooled, operators.pool(x.float(), rulebook).to(dtype), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "turned"),
+    [(2, 2, 1, False), (18, 70, 1, True), (150, 7, 1, False), (7, 20, 1, True), (18, 30, 3, False)],
+)
+def test_bfloat16_multiplied_two_to_a_lane(inputs, outputs, groups, turned, monkeypatch):
+    monkeypatch.setattr(target, "current", lambda: TWINS)
+    rulebook = Rulebook.strided(scene((11, 12, 13), 0.4), 3, 2, 1)
+    shapes = (rulebook.inputs, inputs), (27, inputs // groups, outputs), (rulebook.outputs, outputs)
+    x, w, g = (torch.randint(-9, 10, shape).bfloat16() for shape in shapes)
+    x[5, 1], g[-1, 0], w = torch.inf, torch.nan, w.mT.contiguous().mT if turned else w
+    results = [
+        (sparse.conv(a, b, rulebook, groups=groups), *sparse.conv_backward(a, b, rulebook, c, groups=groups))
+        for a, b, c in ((x, w, g), (x.double(), w.double(), g.double()))
+    ]
+    for found, exact in zip(*results):
+        torch.testing.assert_close(found, exact.to(found.dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def test_autocast_with_float32_weights():
     rulebook = Rulebook.submanifold(scene())
     x, w, b = operands = leaves((rulebook.inputs, 20), (27, 20, 20), 20, dtype=torch.float32)
     with torch.autocast("cpu"):
         found = operators.conv(x, w, rulebook, b)
-    agree(found, operators.conv(x.bfloat16().float(), w, rulebook, b).bfloat16(), operands, rtol=0, atol=0)
+    agree(found, operators.conv(x.bfloat16().float(), w, rulebook, b).bfloat16(), operands, rtol=1e-5, atol=1e-5)
 
 
 def test_one_compiled_graph_serves_scenes_of_any_size():

@@ -24,6 +24,7 @@ class Target:
     cpu: str
     features: frozenset[str]
     tuning: str = "generic"  # the processor whose timings guide the choice of instructions
+    twins: bool = False  # multiplies bfloat16 values two to a lane
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -56,6 +57,10 @@ class Target:
             return None
         size = 64 if "avx512bw" in self.features else 32
         return size, f"llvm.x86.vgf2p8affineqb.{8 * size}"
+
+    @property
+    def twins_instruction(self) -> str | None:
+        return "llvm.x86.avx512bf16.dpbf16ps.512" if "avx512bf16" in self.features else None
 
     @property
     def has_avx512(self) -> bool:
@@ -131,7 +136,9 @@ def on_this_machine(name: str) -> Target:
     elif name != "neon":
         features |= host & {"neon"}
     cpu, tuning = "x86-64" if triple.startswith("x86_64") else "", processor() if name == best_family() else "generic"
-    return replace(family, triple=triple, cpu=cpu, features=features, tuning=tuning)
+    twins = tuning in ("znver4", "znver5") and "avx512bf16" in host and name == "avx512"  # timed only on Zen
+    features |= {"avx512bf16"} if twins else set()
+    return replace(family, triple=triple, cpu=cpu, features=features, tuning=tuning, twins=twins)
 
 
 def best_family() -> str:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddmul.arrays import BFLOAT16
 from oddmul.cpu import target as targets
 from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
-from oddmul.cpu.elementary import multiply_add
+from oddmul.cpu.elementary import multiply_add, multiply_add_twins
 from oddmul.cpu.fetch import fetch_numbers, prefetch
 from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
 from oddmul.cpu.sparse.pairs import BLOCK, Identity, Pairs
@@ -46,6 +47,7 @@ _SLAB = 128  # the most output channels in a task
 _SOURCE_BYTES = 16 << 10  # of source rows, which stay in the nearest cache while the panels of weights pass by
 _AHEAD = 18  # pairs
 _CHUNK = 128  # pairs that a gradient tile sums at a time
+_TWINS = np.dtype("uint32")  # two bfloat16 values that follow each other in a sum
 
 
 class Layer(NamedTuple):
@@ -59,6 +61,12 @@ class Layer(NamedTuple):
     height: int  # of the register tile
     vectors: int
     lanes: int
+    operand: np.dtype  # what a lane multiplies: the type of the sums, or `_TWINS`
+
+    @property
+    def terms(self) -> int:
+        """Of a sum, in one step of a tile."""
+        return 2 if self.operand == _TWINS else 1
 
     @property
     def width(self) -> int:
@@ -100,7 +108,10 @@ class Layer(NamedTuple):
 
 
 @cache
-def _layer(target: Target, dtype: np.dtype, row_dtype: np.dtype, groups: int, inputs: int, outputs: int) -> Layer:
+def _layer(
+    target: Target, dtype: np.dtype, other: np.dtype, row_dtype: np.dtype, groups: int, inputs: int, outputs: int
+) -> Layer:
+    """For features of `dtype`, multiplied by an array of `other`."""
     lanes = target.lanes(sum_dtype(dtype).itemsize)
 
     def height(vectors: int) -> int:
@@ -113,7 +124,8 @@ def _layer(target: Target, dtype: np.dtype, row_dtype: np.dtype, groups: int, in
         return ceiling(outputs, vectors * lanes) * (rows * vectors + (rows + vectors) / 4) / rows
 
     vectors = min(range(1, 5 if target.registers >= 32 else 4), key=cycles)
-    return Layer(dtype, row_dtype, groups, inputs, outputs, height(vectors), vectors, lanes)
+    operand = _TWINS if target.twins and dtype == other == BFLOAT16 and inputs % 2 == 0 else sum_dtype(dtype)
+    return Layer(dtype, row_dtype, groups, inputs, outputs, height(vectors), vectors, lanes, operand)
 
 
 def _sums(
@@ -121,11 +133,12 @@ def _sums(
 ) -> list[list[Value]]:
     """Row i is the sum over k of the number at `left(k)[i]` times row k of the panel `right`."""
     lanes, vectors, times = layer.lanes, range(layer.vectors), target().unroll
-    sums = Variable([[constant(0, right.dtype, lanes) for _ in vectors] for _ in range(height)])
+    step = multiply_add_twins if layer.operand == _TWINS else multiply_add
+    sums = Variable([[constant(0, sum_dtype(layer.dtype), lanes) for _ in vectors] for _ in range(height)])
     for k in unrolled(0, steps, steps if isinstance(steps, int) and steps <= 8 * times else times):
         row = [(right + (k * layer.width + v * lanes)).load(lanes) for v in vectors]
         numbers = (at.load() for at in left(k))
-        sums.value = [[multiply_add(x, y, z) for y, z in zip(row, old)] for x, old in zip(numbers, sums.value)]
+        sums.value = [[step(x, y, z) for y, z in zip(row, old)] for x, old in zip(numbers, sums.value)]
     return sums.value
 
 
@@ -146,21 +159,30 @@ def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Val
             yield first + j, j, count
 
 
-def _copy_window(layer: Layer, features: Rows, row: Value, start: Value, to: Pointer) -> None:
+def _put(start: Pointer, k: Value, pitch: int, vector: Value) -> None:
+    """Store term `k` of some sums, whose steps lie `pitch` apart. Twins must come in order."""
+    if start.dtype != _TWINS:
+        (start + k * pitch).store(vector.astype(start.dtype))
+        return
+    at, bits = start + (k >> 1) * pitch, vector.view(_TWINS)
+    at.store(where(k & 1 == 0, bits >> 16, at.load(len(bits)) | bits))
+
+
+def _copy_window(layer: Layer, features: Rows, row: Value, start: Value, to: Pointer, k: Value) -> None:
     for j, count in features.vectors(layer.window):
-        (to + j).store(features.load(row, start + j, count))
+        _put(to + j, k, layer.window_pitch, features.load(row, start + j, count))
 
 
 def _pack(form: Layout, dtype: np.dtype, vectors: int) -> None:
     """Weights become `[offset, group, panel, input channel, width]`, filled up with zeros."""
     arguments, lanes = Arguments(), target().lanes(dtype.itemsize)
     weights, packed, width = arguments.matrix(form), arguments.pointer(dtype), vectors * lanes
-    across = ceiling(weights.columns, width)
+    across, steps = ceiling(weights.columns, width), weights.rows // (2 if dtype == _TWINS else 1)
     for number in loop(*arguments.span(arguments.integer(), weights.shape[0] * weights.shape[1] * across)):
-        column, panel = number % across * width, packed + number * weights.rows * width
+        column, panel = number % across * width, packed + number * steps * width
 
         def put(i: Value, j: Value, vector: Value, panel: Pointer = panel) -> None:
-            (panel + (i * width + j)).store(vector.astype(dtype))
+            _put(panel + j, i, width, vector)
 
         columns = least(weights.columns - column, width)
         fetch_numbers(weights.member(number // across), index(0), column, weights.rows, columns, lanes, put, vectors)
@@ -170,7 +192,7 @@ def _forward(layer: Layer) -> None:
     arguments, dtype, height = Arguments(), sum_dtype(layer.dtype), layer.height
     pairs = Groups(arguments, layer.row_dtype)
     features, out = (Rows(arguments, layer.dtype, layer.groups * size) for size in (layer.inputs, layer.outputs))
-    packed, bias = arguments.pointer(dtype), arguments.pointer(dtype)
+    packed, bias = arguments.pointer(layer.operand), arguments.pointer(dtype)
     slab = arguments.integer()
     slabs = ceiling(index(layer.panels), slab)
     block, first = arguments.task // slabs, arguments.task % slabs * slab
@@ -183,8 +205,8 @@ def _forward(layer: Layer) -> None:
             (totals + (i * pitch + j)).store((bias + (first * layer.width + j)).load(layer.lanes))
 
     chunk = max(1, _SOURCE_BYTES // (layer.window * dtype.itemsize * height)) * height
-    window = layer.window_start(first)
-    widened = None if layer.dtype == dtype else scratch(dtype, chunk * layer.window_pitch)
+    window, depth = layer.window_start(first), layer.inputs // layer.terms
+    widened = None if layer.dtype == dtype or layer.operand == _TWINS else scratch(dtype, chunk * layer.window_pitch)
 
     def multiply(start: Value, i: Value, rest: Value | None, panel: Value, weights: Pointer) -> None:
         """One tile of a chunk. Addresses are worked out for each panel, which the integer pipes have time for."""
@@ -193,7 +215,7 @@ def _forward(layer: Layer) -> None:
             widened + j * layer.window_pitch if widened else features.at(pairs.source(start + j), window)
             for j in places
         ]
-        rows = [row + (layer.first_input(first + panel) - window) for row in rows]
+        rows = [(row + (layer.first_input(first + panel) - window)).view(layer.operand) for row in rows]
 
         def total(r: int) -> Pointer:
             owner = pairs.target(start + places[r]) & (BLOCK - 1)
@@ -204,16 +226,16 @@ def _forward(layer: Layer) -> None:
         if layer.inputs >= 64:  # a long tile hides the wait, and a short one has no time to spare
             for r in range(height):
                 prefetch(total(r), layer.width)
-        steps = layer.inputs if rest is None else index(layer.inputs)  # only a whole tile is worth unrolling
+        steps = depth if rest is None else index(depth)  # only a whole tile is worth unrolling
         _add(_sums(layer, steps, lambda k: [row + k for row in rows], weights, height), total)
 
     for offset in loop(0, pairs.offsets):
         for start, size in blocks(*pairs.span(offset, block), chunk):
             if widened:
                 for i in loop(0, size):
-                    _copy_window(layer, features, pairs.source(start + i), window, widened + i * layer.window_pitch)
+                    _copy_window(layer, features, pairs.source(start + i), window, widened, i)
             for panel in loop(0, panels):
-                weights = packed + (offset * layer.panels + first + panel) * (layer.inputs * layer.width)
+                weights = packed + (offset * layer.panels + first + panel) * (depth * layer.width)
                 for i, rest in chunks(0, size, height):
                     multiply(start, i, rest, panel, weights)
 
@@ -258,9 +280,9 @@ class _Plan(NamedTuple):
 def _plan(
     target: Target, dtype: np.dtype, row_dtype: np.dtype, form: Layout, sizes: tuple[int, ...], direct: bool
 ) -> _Plan:
-    layer = _layer(target, dtype, row_dtype, *sizes)
+    layer = _layer(target, dtype, form.dtype, row_dtype, *sizes)
     product = kernel(_pointwise if direct else _forward, layer)
-    return _Plan(layer, kernel(_pack, form, sum_dtype(dtype), layer.vectors), product, layer.panels)
+    return _Plan(layer, kernel(_pack, form, layer.operand, layer.vectors), product, layer.panels)
 
 
 def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs: Pairs, rows: int) -> np.ndarray:
@@ -270,7 +292,7 @@ def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs:
     layer, pack, product, panels = _plan(
         targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:], direct
     )
-    packed = aligned((offsets * panels, inputs, layer.width), bias.dtype)
+    packed = aligned((offsets * panels, inputs // layer.terms, layer.width), layer.operand)
     seconds = packed.size / _PACKING_RATE
     size, tasks = threads.share(len(packed), seconds)
     threads.run(pack, [weights, packed], [size], tasks, seconds)
@@ -324,20 +346,20 @@ def _weight_gradient(layer: Layer) -> None:
 
     zeros = constant(0, dtype, width)
     window, pitch, panel_pitch = layer.window_start(first), layer.window_pitch, (_CHUNK + 1) * width
-    left, right = scratch(dtype, _CHUNK * pitch), scratch(dtype, layer.slab * panel_pitch)
+    left, right = scratch(layer.operand, _CHUNK * pitch), scratch(layer.operand, layer.slab * panel_pitch)
     for panel in loop(0, panels):
         for i in loop(0, layer.inputs):
             total(panel, i).store(zeros)
         if layer.outputs % width:
             for slot in loop(0, _CHUNK):
-                (right + (panel * panel_pitch + slot * width)).store(zeros)
+                (right + (panel * panel_pitch + slot * width)).store(zeros.view(layer.operand))
 
     def take(pair: Value, slot: Value) -> None:
         row = pairs.target(pair)
-        _copy_window(layer, features, pairs.source(pair), window, left + slot * pitch)
+        _copy_window(layer, features, pairs.source(pair), window, left, slot)
         for panel in loop(0, panels):
             for channel, j, count in _panel_vectors(layer, gradient, first + panel):
-                (right + (panel * panel_pitch + slot * width + j)).store(gradient.load(row, channel, count))
+                _put(right + (panel * panel_pitch + j), slot, width, gradient.load(row, channel, count))
 
     def multiply(steps: Value, i: Value, height: int, panel: Value) -> None:
         strip = left + (layer.first_input(first + panel) - window + i)
@@ -347,11 +369,11 @@ def _weight_gradient(layer: Layer) -> None:
     # Input channels are cut into strips whose heights differ by one at most, so that none is short of work.
     short, taller = divmod(layer.inputs, ceiling(layer.inputs, layer.height))
     strips = (0, taller * (short + 1), short + 1), (taller * (short + 1), layer.inputs, short)
-    for steps in _filled(pairs, offset, block, least(block + run, pairs.blocks), take):
+    for filled in _filled(pairs, offset, block, least(block + run, pairs.blocks), take):
         for start, stop, height in strips:
             for i in loop(start, stop, height) if start < stop else ():
                 for panel in loop(0, panels):
-                    multiply(steps, i, height, panel)
+                    multiply(ceiling(filled, layer.terms), i, height, panel)
 
 
 def runs(blocks: int, part: int, operands: int) -> tuple[int, int]:
@@ -366,7 +388,7 @@ def runs(blocks: int, part: int, operands: int) -> tuple[int, int]:
 def weight_gradient(features: np.ndarray, gradient: np.ndarray, pairs: Pairs, groups: int) -> np.ndarray:
     """(offsets, groups, inputs, outputs), in the type of the sums."""
     (offsets, count, _), inputs, outputs = pairs.groups.shape, features.shape[1] // groups, gradient.shape[1] // groups
-    layer = _layer(targets.current(), features.dtype, pairs.rows.dtype, groups, inputs, outputs)
+    layer = _layer(targets.current(), features.dtype, gradient.dtype, pairs.rows.dtype, groups, inputs, outputs)
     run, count = runs(count, offsets * inputs * layer.panels * layer.width, features.size + gradient.size)
     parts = aligned((count, offsets, groups, inputs, layer.across * layer.width), sum_dtype(features.dtype))
     tasks, work = count * offsets * ceiling(layer.panels, layer.slab), len(pairs.rows)

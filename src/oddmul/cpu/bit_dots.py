@@ -1,8 +1,9 @@
 """Boolean and GF(2) products of a few rows with many columns that are packed along K, as a matrix times a vector is."""
 
 from oddmul.cpu import stream
+from oddmul.cpu import target as targets
 from oddmul.cpu.packing import OPERATIONS
-from oddmul.cpu.staging import BYTE, WORD, Value, constant, target
+from oddmul.cpu.staging import BYTE, WORD, Value, ceiling, constant, target
 from oddmul.cpu.stream import State
 from oddmul.cpu.vector import concatenate, popcount
 from oddmul.cpu.views import Arguments, BitLayout, Bits, bit_layout
@@ -40,8 +41,9 @@ class _Dots(stream.Dots):
 
 
 def estimate(m: int, n: int, k: int) -> float:
-    """Seconds on one thread."""
-    return m * n * (k / 8 + 64) / 40e9
+    """Seconds on one thread. Threads share the columns, so a product with fewer of them than rows counts twice."""
+    columns, rate = ceiling(n, _Dots.group) * _Dots.group, 2e9 * targets.current().vector_bytes
+    return (1 + (m > n)) * (m + 1) * columns * (k / 8 + 64) / rate
 
 
 def multiply(operation: str, a: Packed, b: Packed) -> Packed:

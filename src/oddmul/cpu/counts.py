@@ -317,14 +317,23 @@ class _Lookups(_Counts):
         return plain - (shifted << 4), high
 
 
+class _Steps(NamedTuple):
+    size: int  # bytes of a row in each
+    single: bool
+    ragged: bool  # the last is short
+    abutting: bool  # rows are one step apart
+
+
 class _Dots(_Operands, stream.Dots):
     """Distances from a few rows, taken in the long operand's own bit order."""
 
     group = 8
 
-    def __init__(self, arguments: Arguments, recipe: tuple[Recipe, int, bool, bool]) -> None:
+    def __init__(self, arguments: Arguments, recipe: tuple[Recipe, _Steps]) -> None:
         super().__init__(arguments, recipe[0])
-        _, self.size, self.single, self.ragged = recipe  # whether there is just one step, and whether the last is short
+        self.size, self.single, self.ragged, abutting = recipe[1]
+        if abutting:  # knowing this, LLVM loads several rows at once
+            self.batches[1].strides[-2] = index(self.size)
         self.step = 8 * self.size
         # Tanimoto also needs the size of the union, which shares the distance's lane where both fit.
         self.kinds = 1 + (self.recipe.weights and self.recipe.length == 2)
@@ -392,7 +401,8 @@ def feed(
     shape, arrays = (m, n, k), (x.words, y.words, *arrays)
     if streams:
         size = min(machine.vector_bytes, max(8, 1 << ((k - 1) // 8).bit_length()))
-        stream.multiply(_Dots, (recipe, size, k <= 8 * size, k % (8 * size) > 0), arrays, shape, shape, k // 8, members)
+        steps = _Steps(size, k <= 8 * size, k % (8 * size) > 0, y.words.strides[-2] == size < machine.vector_bytes)
+        stream.multiply(_Dots, (recipe, steps), arrays, shape, shape, k // 8, members)
     elif machine.popcount_bytes:
         nest.multiply(_Pairs, recipe, arrays, shape, shape, members)
     else:

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     swapped: bool  # the kernel computes the transposed product
     position: np.dtype  # holds any index into K
     thin: bool = False
+    vectors: int = 4  # the most that a row of a tile needs
 
     @property
     def fold(self) -> type["Sum"]:

@@ -70,6 +70,8 @@ class _Numbers(_Operands, nest.Scheme):
             rows, vectors = target.tile(
                 len(fold.dtypes(recipe)), min(steps - 2, 4) + fold.spare + recipe.adds_by_multiplying(target)
             )
+        if recipe.vectors < vectors:
+            rows, vectors = min(rows * vectors // recipe.vectors, 8), recipe.vectors
         depth, strip = 256, 8 * rows
         columns = nest.PACKED_BYTES // (depth * recipe.itemsize)
         return Geometry(rows, vectors * lanes, strip, strip * ceiling(1024, strip), columns, depth, rate, 16)
@@ -175,5 +177,7 @@ def multiply(algebra: Algebra, slots: np.ndarray, a: np.ndarray, b: np.ndarray, 
         recipe = Recipe(algebra, layout(a), layout(b.mT), results, swapped, position)
         stream.multiply(_Dots, recipe, (slots, a, b.mT, *outs), (), (m, n, k), k * b.itemsize, members)
     else:
-        recipe = Recipe(algebra, layout(a), right, results, swapped, position, m <= _FEW)
+        needed = ceiling(n * algebra.result.itemsize, targets.current().vector_bytes)
+        vectors = needed if needed <= 2 and m > _FEW else 4
+        recipe = Recipe(algebra, layout(a), right, results, swapped, position, m <= _FEW, vectors)
         nest.multiply(_Numbers, recipe, (slots, a, b, *outs), (), (m, n, k), members)

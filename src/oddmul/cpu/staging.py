@@ -331,8 +331,9 @@ class Pointer:
         _builder().store(value.ir, self.ir, align=1)
 
     def prefetch(self, write: bool = False) -> None:
-        """Start fetching this line into the second-level cache. Any address is safe."""
-        perform("llvm.prefetch", self, *(constant(x, "int32") for x in (int(write), 2, 1)))
+        """Start fetching this line into the first or second level of cache. Any address is safe."""
+        nearness = 3 if target().reads_one_stream else 2
+        perform("llvm.prefetch", self, *(constant(x, "int32") for x in (int(write), nearness, 1)))
 
     def fetch_add(self, amount: Index) -> Value:
         """Add atomically, and give what was there before."""

@@ -50,6 +50,7 @@ from oddmul.cpu.views import Arguments, BitLayout, Bits, bit_layout
 from oddmul.packed import Packed
 
 _FETCHED = 2 * BIT_ROWS  # rows of A fetched at a time
+_PLANES_RATE = 100e9  # bits of A packed in a second
 
 
 class Recipe(NamedTuple):
@@ -185,7 +186,7 @@ class _Tables(nest.Scheme):
 
 def estimate(operation: str, m: int, n: int, k: int) -> float:
     """Seconds on one thread. Making the tables costs about as much as using them on 150 rows."""
-    return nest.estimate(_geometry(targets.current(), operation), n + 32, m + 150, k)
+    return nest.estimate(_geometry(targets.current(), operation), n + 32, m + 150, k) + m * k / _PLANES_RATE
 
 
 def multiply(operation: str, a: Packed, b: Packed, out: Packed, accumulate: bool = False) -> None:

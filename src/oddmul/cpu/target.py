@@ -71,9 +71,19 @@ class Target:
     def adds_by_multiplying(self) -> bool:
         """Adding and comparing share two pipes while two others multiply, so `x * 1 + y` doubles min-plus.
 
-        Measured on Zen 3; its successors are laid out the same way.
+        Measured on Zen 3 and 5.
         """
         return self.tuning in ("znver3", "znver4", "znver5") and "fma" in self.features
+
+    @property
+    def reads_one_stream(self) -> bool:
+        """Memory comes quickest as one stream, prefetched far ahead into the nearest cache. Zen 3 prefers eight."""
+        return self.tuning == "znver5"
+
+    @property
+    def ahead(self) -> int:
+        """Bytes by which prefetching leads a stream."""
+        return 8192 if self.reads_one_stream else 2048
 
     @property
     def pause(self) -> tuple | None:

@@ -38,7 +38,6 @@ from oddmul.packed import Packed
 
 # NumPy's binary interface: after Python's object header come the data, the rank, the sizes and the strides.
 _DATA, _SHAPE, _STRIDES = (object.__basicsize__ // 8 + field for field in (0, 2, 3))
-_AHEAD = 2048  # bytes
 
 
 class Layout(NamedTuple):
@@ -218,7 +217,7 @@ class Bits:
         """
         start = self.at(line + lines, 0).view(BYTE) + (bit >> 3) * lines
         for offset in range(0, lines * size, LINE):
-            (start + (offset + _AHEAD)).prefetch()
+            (start + (offset + target().ahead)).prefetch()
 
     def reorder(self, octets: Value) -> Value:
         """From the stored bit order to lowest first, or back."""

@@ -7,7 +7,7 @@ from oddmul.cpu.staging import LINE
 from oddmul.cpu.target import Target
 from oddmul.folding import Axis, Problem, power_of_two
 
-STREAM_BYTES = 16 << 10  # shorter streams are no faster than one
+_STREAM_BYTES = 16 << 10  # shorter streams are no faster than one
 _WORKSPACE_SHARE = 256  # partial states take at most one byte for this many of the input
 _MOST_PIECES = 8  # separate loads that make up a vector
 
@@ -17,6 +17,7 @@ class Arrangement:
 
     def __init__(self, target: Target, problem: Problem) -> None:
         monoid, self._inputs = problem.monoid, problem.inputs
+        self.shortest_stream = math.inf if target.reads_one_stream else _STREAM_BYTES
         self.origin, self.single, self.reach = list(problem.origin), problem.single, problem.reach
         self.kept, self.reduced = (problem.simplified([*map(self._upward, x)]) for x in (problem.kept, problem.reduced))
         self.results, self.length = (math.prod(axis.size for axis in axes) for axes in (self.kept, self.reduced))
@@ -46,7 +47,7 @@ class Arrangement:
 
     def is_long(self, axis: Axis) -> bool:
         """Whether it is worth cutting into streams."""
-        return axis.size >= 128 * LEAF and LEAF * STREAM_BYTES <= axis.size * self.reach(axis) < math.inf
+        return axis.size >= 128 * LEAF and LEAF * self.shortest_stream <= axis.size * self.reach(axis) < math.inf
 
     def _stream_lanes(self) -> None:
         """Give each lane a stream of whole rows. The streams overlap a little, to cover them all."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
-from oddmul.cpu.reduction.axes import STREAM_BYTES, Arrangement
+from oddmul.cpu.reduction.axes import Arrangement
 from oddmul.cpu.reduction.fold import fold
 from oddmul.cpu.reduction.recipe import COORDINATES, LEAF, Access, Cuts, Recipe, Spacing
 from oddmul.cpu.staging import LINE, ceiling
@@ -24,10 +24,10 @@ _RUN_STEPS = 16 * LEAF  # the most that one state takes before it goes onto the 
 _SWEEP_BYTES = 2 << 10  # of a stream; what is read out of order must be near the prefetching
 _TURN_BYTES = 512  # read from one stream before the next has its turn
 _PANEL_BYTES = 128 << 10
-_AHEAD_BYTES = 2 << 10
 _CHUNK_BYTES = 512 << 10, 16 << 20  # at least enough to be worth a task, and at most a few milliseconds
 _UNITS = 128  # enough to share among many threads
 _STEPS = {"exp": 50, "log": 50, "log1p": 50, "logaddexp": 100}  # their time, in that of simple steps
+_READ_RATE = 30e9  # bytes a second on one thread, roughly
 _PAGE = 4096
 _NOWHERE = (0,) * COORDINATES
 
@@ -91,7 +91,7 @@ class _Planner(Arrangement):
         step_bytes = self.itemsize * step * math.prod(axis.size for axis in self.between)
         steps = rows.size // (LEAF * step)
         turned = not self.vector.stacked and not self.between
-        self.streamed = step_bytes < STREAM_BYTES <= steps * step_bytes and not turned
+        self.streamed = step_bytes < self.shortest_stream <= steps * step_bytes and not turned
         outermost = self.members not in self.between and self.is_long(self.members)
         in_order = self.long_columns <= self.vector.width or rows.size * step_bytes <= _TURN_BYTES
         self.dealt = outermost and in_order and not (self.streamed or turned)
@@ -183,7 +183,8 @@ class _Planner(Arrangement):
         # Elements that a few slots read between them, out of order.
         tangled = (members if self.members in self.between else vector.group) * rows
         tangled *= columns if self.columns in self.between else 0 if vector.folded else vector.width
-        return runs if tangled * self.itemsize <= 8 * _SWEEP_BYTES else (), tangled + _AHEAD_BYTES // self.itemsize
+        ahead = tangled + self.target.ahead // self.itemsize
+        return runs if tangled * self.itemsize <= 8 * _SWEEP_BYTES else (), ahead
 
     def plan(self) -> Plan:
         vector, n, (prefetched, ahead) = self.vector, self.n, self._prefetching()
@@ -227,7 +228,8 @@ class _Planner(Arrangement):
         )
         work = 6 + sum(_STEPS.get(step.operation, 1) for step in monoid.read.steps + monoid.combine.steps)
         elements, work = self.results * self.length, work * vector.lanes / pace
-        seconds = (elements + 4 * self.results) * work / vector.lanes * 0.08e-9
+        computing = (elements + 4 * self.results) * work / vector.lanes * 0.08e-9
+        seconds = max(computing, elements * self.itemsize / _READ_RATE)
         return Plan(recipe, np.array(table, np.int64), self.units, elements, seconds, partials, then)
 
 

@@ -32,7 +32,6 @@ from oddmul.cpu.views import Arguments
 from oddmul.folding import Problem
 
 _BLOCK = 512  # bytes
-_AHEAD = 2048  # bytes
 _CHUNK = 1 << 18  # values of a row that make a unit of work
 _SHORTEST = 2 * _BLOCK  # bytes of a row; for less, the fold is as quick
 _BITS = 46  # A key holds how far a value is from the worst, and below that its position, counted back from `_LAST`.
@@ -55,7 +54,7 @@ def _scan(dtype: np.dtype, sign: int) -> None:
         for first in loop(start, least(start + _CHUNK, length), block, until=lambda: best.value == unbeaten):
             at = least(first, length - block)
             for line in range(0, _BLOCK, 64):
-                ((row + at).view(BYTE) + (_AHEAD + line)).prefetch()
+                ((row + at).view(BYTE) + (target().ahead + line)).prefetch()
             found = read(row + at, block // lanes)
             with when(any_lane(found > best.value if sign > 0 else found < best.value), likely=False):
                 best.value, place.value = fold_lanes(pick, found), at

@@ -349,7 +349,7 @@ def test_the_tile_is_fused_and_stays_in_registers_on_each_real_processor(name, b
     real, dtype = target.FAMILIES["avx512" if name == "twins" else name], np.dtype("float32")
     if name == "twins":
         real, dtype = replace(real, twins=True, features=real.features | {"avx512bf16"}), BFLOAT16
-    machine, layer = compile.machine(real), products._layer(real, dtype, dtype, np.dtype("int32"), 1, 96, 64)
+    machine, layer = compile.machine(real), products._layer(real, dtype, np.dtype("int32"), real.twins, 1, 96, 64)
     assembly = machine.emit_assembly(compile.optimised(compile.write(real, body, layer)[0], machine))
     fused = {"neon": "fmla", "twins": "vdpbf16ps"}.get(name, "vfmadd")
     tile = max(assembly.split("\n.LBB"), key=lambda block: block.count(fused))

@@ -202,6 +202,25 @@ def test_bfloat16_multiplied_two_to_a_lane(inputs, outputs, groups, turned, monk
         torch.testing.assert_close(found, exact.to(found.dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("channel", [0, 69])
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        ((2.0**-130, 0), (2.0**120, 0)),
+        ((np.inf, 0), (-(2.0**-130), 0)),
+        ((2.0**-70, 0), (2.0**-60, 0)),
+        ((129 * 2.0**-64, 128 * 2.0**-64), (129 * 2.0**-63, -130 * 2.0**-63)),  # only the sum is subnormal
+    ],
+)
+def test_bfloat16_keeps_subnormal_numbers(x, y, channel, monkeypatch):
+    monkeypatch.setattr(target, "current", lambda: TWINS)
+    rulebook, rows = Rulebook.from_pairs([np.array([[0, 0], [1, 1]])], 2, 2), torch.zeros(2, 2, 70).bfloat16()
+    rows[:, :, channel] = torch.tensor([x, y])
+    gradient = sparse.conv_backward(rows[0], torch.zeros(1, 70, 70).bfloat16(), rulebook, rows[1]).weights
+    found = sparse.conv(rows[0].T, rows[1][None], Rulebook.from_pairs([np.array([[channel, 0]])], 70, 1))
+    assert gradient[0, channel, channel].item() == found[0, channel].item() == np.dot(x, y) != 0
+
+
 def test_autocast_with_float32_weights():
     rulebook = Rulebook.submanifold(scene())
     x, w, b = operands = leaves((rulebook.inputs, 20), (27, 20, 20), 20, dtype=torch.float32)

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from oddmul.cpu.staging import Operand, Value, call, greatest, lanewise, least, target, where
+from oddmul.cpu.staging import Operand, Value, greatest, lanewise, least, target, where
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4  # the first has few bits, so its multiples are exact
 
@@ -13,18 +13,6 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4  # the first has few b
 def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
     """Fused where the processor can."""
     return lanewise("llvm.fmuladd", x, y, z)
-
-
-def multiply_add_twins(x: Value, y: Value, z: Value) -> Value:
-    """`x` and `y` hold two bfloat16 values in each 32-bit lane, and both products are added to `z`.
-
-    The instruction takes subnormal numbers for zero.
-    """
-    if instruction := target().twins_instruction:
-        return call(instruction, z, x.splat(len(z)), y)
-    for half in (lambda v: v & 0xFFFF0000), (lambda v: v << 16):
-        z = multiply_add(half(x).view("float32"), half(y).view("float32"), z)
-    return z
 
 
 def magnitude(x: Value) -> Value:

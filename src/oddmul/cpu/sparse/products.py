@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddmul.arrays import BFLOAT16
 from oddmul.cpu import target as targets
 from oddmul.cpu import threads
 from oddmul.cpu.compile import Kernel, kernel
-from oddmul.cpu.elementary import multiply_add, multiply_add_twins
+from oddmul.cpu.elementary import multiply_add
 from oddmul.cpu.fetch import fetch_numbers, prefetch
 from oddmul.cpu.sparse.operands import Groups, Rows, aligned, odd_lines, sum_dtype
 from oddmul.cpu.sparse.pairs import BLOCK, Identity, Pairs
+from oddmul.cpu.sparse.twins import TWINS, multiply_add_twins, suit
 from oddmul.cpu.staging import (
     Index,
     Pointer,
@@ -47,7 +47,6 @@ _SLAB = 128  # the most output channels in a task
 _SOURCE_BYTES = 16 << 10  # of source rows, which stay in the nearest cache while the panels of weights pass by
 _AHEAD = 18  # pairs
 _CHUNK = 128  # pairs that a gradient tile sums at a time
-_TWINS = np.dtype("uint32")  # two bfloat16 values that follow each other in a sum
 
 
 class Layer(NamedTuple):
@@ -61,12 +60,12 @@ class Layer(NamedTuple):
     height: int  # of the register tile
     vectors: int
     lanes: int
-    operand: np.dtype  # what a lane multiplies: the type of the sums, or `_TWINS`
+    operand: np.dtype  # what a lane multiplies: the type of the sums, or `TWINS`
 
     @property
     def terms(self) -> int:
         """Of a sum, in one step of a tile."""
-        return 2 if self.operand == _TWINS else 1
+        return 2 if self.operand == TWINS else 1
 
     @property
     def width(self) -> int:
@@ -109,9 +108,8 @@ class Layer(NamedTuple):
 
 @cache
 def _layer(
-    target: Target, dtype: np.dtype, other: np.dtype, row_dtype: np.dtype, groups: int, inputs: int, outputs: int
+    target: Target, dtype: np.dtype, row_dtype: np.dtype, twins: bool, groups: int, inputs: int, outputs: int
 ) -> Layer:
-    """For features of `dtype`, multiplied by an array of `other`."""
     lanes = target.lanes(sum_dtype(dtype).itemsize)
 
     def height(vectors: int) -> int:
@@ -124,7 +122,7 @@ def _layer(
         return ceiling(outputs, vectors * lanes) * (rows * vectors + (rows + vectors) / 4) / rows
 
     vectors = min(range(1, 5 if target.registers >= 32 else 4), key=cycles)
-    operand = _TWINS if target.twins and dtype == other == BFLOAT16 and inputs % 2 == 0 else sum_dtype(dtype)
+    operand = TWINS if twins else sum_dtype(dtype)
     return Layer(dtype, row_dtype, groups, inputs, outputs, height(vectors), vectors, lanes, operand)
 
 
@@ -133,7 +131,7 @@ def _sums(
 ) -> list[list[Value]]:
     """Row i is the sum over k of the number at `left(k)[i]` times row k of the panel `right`."""
     lanes, vectors, times = layer.lanes, range(layer.vectors), target().unroll
-    step = multiply_add_twins if layer.operand == _TWINS else multiply_add
+    step = multiply_add_twins if layer.operand == TWINS else multiply_add
     sums = Variable([[constant(0, sum_dtype(layer.dtype), lanes) for _ in vectors] for _ in range(height)])
     for k in unrolled(0, steps, steps if isinstance(steps, int) and steps <= 8 * times else times):
         row = [(right + (k * layer.width + v * lanes)).load(lanes) for v in vectors]
@@ -161,10 +159,10 @@ def _panel_vectors(layer: Layer, rows: Rows, panel: Value) -> Iterator[tuple[Val
 
 def _put(start: Pointer, k: Value, pitch: int, vector: Value) -> None:
     """Store term `k` of some sums, whose steps lie `pitch` apart. Twins must come in order."""
-    if start.dtype != _TWINS:
+    if start.dtype != TWINS:
         (start + k * pitch).store(vector.astype(start.dtype))
         return
-    at, bits = start + (k >> 1) * pitch, vector.view(_TWINS)
+    at, bits = start + (k >> 1) * pitch, vector.view(TWINS)
     at.store(where(k & 1 == 0, bits >> 16, at.load(len(bits)) | bits))
 
 
@@ -177,7 +175,7 @@ def _pack(form: Layout, dtype: np.dtype, vectors: int) -> None:
     """Weights become `[offset, group, panel, input channel, width]`, filled up with zeros."""
     arguments, lanes = Arguments(), target().lanes(dtype.itemsize)
     weights, packed, width = arguments.matrix(form), arguments.pointer(dtype), vectors * lanes
-    across, steps = ceiling(weights.columns, width), weights.rows // (2 if dtype == _TWINS else 1)
+    across, steps = ceiling(weights.columns, width), weights.rows // (2 if dtype == TWINS else 1)
     for number in loop(*arguments.span(arguments.integer(), weights.shape[0] * weights.shape[1] * across)):
         column, panel = number % across * width, packed + number * steps * width
 
@@ -206,7 +204,7 @@ def _forward(layer: Layer) -> None:
 
     chunk = max(1, _SOURCE_BYTES // (layer.window * dtype.itemsize * height)) * height
     window, depth = layer.window_start(first), layer.inputs // layer.terms
-    widened = None if layer.dtype == dtype or layer.operand == _TWINS else scratch(dtype, chunk * layer.window_pitch)
+    widened = None if layer.dtype == dtype or layer.operand == TWINS else scratch(dtype, chunk * layer.window_pitch)
 
     def multiply(start: Value, i: Value, rest: Value | None, panel: Value, weights: Pointer) -> None:
         """One tile of a chunk. Addresses are worked out for each panel, which the integer pipes have time for."""
@@ -278,9 +276,15 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _plan(
-    target: Target, dtype: np.dtype, row_dtype: np.dtype, form: Layout, sizes: tuple[int, ...], direct: bool
+    target: Target,
+    dtype: np.dtype,
+    row_dtype: np.dtype,
+    form: Layout,
+    sizes: tuple[int, ...],
+    twins: bool,
+    direct: bool,
 ) -> _Plan:
-    layer = _layer(target, dtype, form.dtype, row_dtype, *sizes)
+    layer = _layer(target, dtype, row_dtype, twins, *sizes)
     product = kernel(_pointwise if direct else _forward, layer)
     return _Plan(layer, kernel(_pack, form, layer.operand, layer.vectors), product, layer.panels)
 
@@ -288,9 +292,9 @@ def _plan(
 def convolve(features: np.ndarray, weights: np.ndarray, bias: np.ndarray, pairs: Pairs, rows: int) -> np.ndarray:
     """`weights` is (offsets, groups, inputs, outputs), with any strides. `bias` has the type of the sums."""
     offsets, groups, inputs, outputs = weights.shape
-    direct = isinstance(pairs, Identity) and features.itemsize > 2
+    twins, direct = suit(features, weights, inputs), isinstance(pairs, Identity) and features.itemsize > 2
     layer, pack, product, panels = _plan(
-        targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:], direct
+        targets.current(), features.dtype, pairs.rows.dtype, layout(weights), weights.shape[1:], twins, direct
     )
     packed = aligned((offsets * panels, inputs // layer.terms, layer.width), layer.operand)
     seconds = packed.size / _PACKING_RATE
@@ -388,7 +392,8 @@ def runs(blocks: int, part: int, operands: int) -> tuple[int, int]:
 def weight_gradient(features: np.ndarray, gradient: np.ndarray, pairs: Pairs, groups: int) -> np.ndarray:
     """(offsets, groups, inputs, outputs), in the type of the sums."""
     (offsets, count, _), inputs, outputs = pairs.groups.shape, features.shape[1] // groups, gradient.shape[1] // groups
-    layer = _layer(targets.current(), features.dtype, gradient.dtype, pairs.rows.dtype, groups, inputs, outputs)
+    twins = suit(features, gradient, inputs)
+    layer = _layer(targets.current(), features.dtype, pairs.rows.dtype, twins, groups, inputs, outputs)
     run, count = runs(count, offsets * inputs * layer.panels * layer.width, features.size + gradient.size)
     parts = aligned((count, offsets, groups, inputs, layer.across * layer.width), sum_dtype(features.dtype))
     tasks, work = count * offsets * ceiling(layer.panels, layer.slab), len(pairs.rows)

@@ -127,11 +127,10 @@ def test_calls_leave_nothing_behind(name, calls):
 
     call = CALLS[name](9)
     gc.freeze()  # or collecting would walk through all that the other tests have made
-    before = held(calls // 3)
-    blocks, resident = held(calls) - before
+    marks = [held(calls // 3) for _ in range(5)]
     gc.unfreeze()
-    assert blocks < 200
-    assert resident < 2**20
+    assert (marks[-1] - marks[0])[0] < 200
+    assert np.diff(marks, axis=0)[:, 1].min() < 2**18  # a leak shows in every stretch, and the heap's steps do not
 
 
 def test_new_shapes_and_constants_need_no_new_kernels():

@@ -61,4 +61,4 @@ def table():
         yield f"| `{call.split('(')[0]}` | {' | '.join(map(duration, times))} | {memory} |"
     big = om.BitMatrix.from_packed(np.ones((16384, 2048), np.uint8), bitorder="little")
     memory = temporaries(lambda: om.gf2.matmul(big, big))
-    yield f"| `gf2.matmul` at 16384, by Strassen-Winograd | | | | {memory / 2**20:.0f} MiB |"
+    yield f"| `gf2.matmul` at 16384 | | | | {memory / 2**20:.0f} MiB |"

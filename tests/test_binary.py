@@ -22,6 +22,7 @@ def draw(rng, m, n, k):
 
 
 SEAMS = [(1100, 70, 2100), (40, 2200, 1030), (3, 500, 1000), (300, 2, 64), (1, 1, 1), (2, 33, 100), (4, 9, 200)]
+SEAMS += [(12, 301, 64), (9, 77, 128), (11, 90, 250), (8, 70, 600)]  # streamed where bits are quick to count
 
 
 def test_any_shape(family, rng):

@@ -127,10 +127,11 @@ def test_calls_leave_nothing_behind(name, calls):
 
     call = CALLS[name](9)
     gc.freeze()  # or collecting would walk through all that the other tests have made
-    marks = [held(calls // 3) for _ in range(5)]
+    # A leak shows in every stretch of calls, where a cache that fills or a step of the heap does not.
+    blocks, resident = np.diff([held(calls // 3) for _ in range(5)], axis=0).min(0)
     gc.unfreeze()
-    assert (marks[-1] - marks[0])[0] < 200
-    assert np.diff(marks, axis=0)[:, 1].min() < 2**18  # a leak shows in every stretch, and the heap's steps do not
+    assert blocks < 80
+    assert resident < 2**18
 
 
 def test_new_shapes_and_constants_need_no_new_kernels():

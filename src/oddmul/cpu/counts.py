@@ -380,7 +380,11 @@ class _Dots(_Operands, stream.Dots):
 
 
 _LONG = 1 << 22
-_FEW = 4  # rows, up to which streaming beats packing
+
+
+def _few(machine: Target, bits: int) -> int:
+    """Rows up to which streaming beats packing. It counts whole words, which AVX-512 does in one instruction."""
+    return 4 if machine.popcount_bytes < 4 else 12 if bits <= 256 else 8
 
 
 def feed(
@@ -394,7 +398,7 @@ def feed(
 ) -> None:
     """Give `sink` the distance from each row of `x` to each row of `y`. No size may be 0."""
     (m, k), n, machine = x.shape, y.shape[0], targets.current()
-    streams = m <= _FEW and not (y.transposed or layout(y.words).columns_dense)
+    streams = m <= _few(machine, k) and not (y.transposed or layout(y.words).columns_dense)
     if streams:
         x = by_rows(x)
     recipe = Recipe(bit_layout(x), bit_layout(y), (k >= 1 << 15) + (k >= _LONG), weights, sink, form)

@@ -68,7 +68,7 @@ def ratios():
     found = {}
     for family, page in pages().items():
         table = page.read_text("utf-8").split(f"<!-- {family} -->")[1].split(f"<!-- /{family} -->")[0]
-        table = re.sub(r".*\| (OpenBLAS|torch bfloat16) \|.*", "", table)  # yardsticks, not the fastest peers
+        table = re.sub(r".*\| OpenBLAS \|.*", "", table)  # a yardstick, not a peer
         cells = re.findall(r"\| ([\d.]+)x \|[^|\n]*\|$|\*\*([\d.]+)x\*\*", table, re.M)
         if family in TITLES and cells:
             found[TITLES[family]] = np.array([float("".join(cell)) for cell in cells])

@@ -176,9 +176,7 @@ class _Pairs(_Counts):
     @staticmethod
     def geometry(target: Target, recipe: Recipe) -> Geometry:
         width, depth, rate = 4 * target.lanes(target.popcount_bytes), 2048, target.vector_bytes * 15e9
-        # A wide block fills each fresh page of a result while that page is still in cache.
-        rows, columns = (512, 2048) if recipe.sink.filters else (256, 4096)
-        return Geometry(4, width, 16, rows, columns, depth, rate, 300, **_cuts(recipe))
+        return Geometry(4, width, 16, 512, nest.PACKED_BYTES * 4 // depth, depth, rate, 300, **_cuts(recipe))
 
     def __init__(self, arguments: Arguments, geometry: Geometry, recipe: Recipe) -> None:
         super().__init__(arguments, geometry, recipe)

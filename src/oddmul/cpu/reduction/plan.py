@@ -184,7 +184,7 @@ class _Planner(Arrangement):
         tangled = (members if self.members in self.between else vector.group) * rows
         tangled *= columns if self.columns in self.between else 0 if vector.folded else vector.width
         ahead = tangled + self.target.ahead // self.itemsize
-        return runs if tangled * self.itemsize <= 8 * _SWEEP_BYTES else (), ahead
+        return runs if tangled * self.itemsize <= 8 * self.target.ahead else (), ahead
 
     def plan(self) -> Plan:
         vector, n, (prefetched, ahead) = self.vector, self.n, self._prefetching()

@@ -29,7 +29,8 @@ def family(request, monkeypatch):
     yield chosen
     for where, body, *parameters in list(compile._kernels):
         kind = real.name, body, *(x for x in parameters if isinstance(x, type))
-        if where is chosen and chosen.features != real.features and kind not in COMPILED:
+        ours = str(body.__module__).startswith("oddmul.")  # a kernel from the docs cannot be written twice
+        if ours and where is chosen and not real.features <= chosen.features and kind not in COMPILED:
             COMPILED.add(kind)
             assert compile._cached_code(real, compile.write(real, body, *parameters)[0])
 

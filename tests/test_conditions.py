@@ -103,12 +103,14 @@ def test_ctrl_c_is_answered_and_leaves_the_library_usable(expected, monkeypatch,
     timer, before = threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]), signal.signal(signal.SIGINT, answer)
     monkeypatch.setattr(threads, "run", start)
     monkeypatch.setattr(compile, "_cached_code", compiled)
+    gc.freeze()  # a collection of all that the other tests have made would count as a delay
     try:
         with pytest.raises(Interrupt):
             call()
     finally:
         timer.cancel()
         signal.signal(signal.SIGINT, before)
+        gc.unfreeze()
     assert time.thread_time() - marks[-1] < 0.3
     assert outcome(name) == expected[name]
 
